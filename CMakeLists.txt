@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.26)
+project(hrx_runtime LANGUAGES CXX)
+
+option(HRX_TESTS "Build the C++ tests" OFF)
+option(HRX_WERROR "Treat warnings as errors" OFF)
+set(HRX_GFX11_ARCHS "gfx1100;gfx1151;gfx11-generic" CACHE STRING "AMD architectures to build")
+set(HRX_CUDA_ARCHS "80,90" CACHE STRING "NVIDIA architectures to build where nvcc is found; empty for none")
+set(HRX_CLANG "" CACHE FILEPATH "A clang with the AMDGPU target and ld.lld beside it; ziglang's by default")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra $<$<BOOL:${HRX_WERROR}>:-Werror>)
+include_directories(csrc hip)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(hrx_launcher STATIC csrc/overlap.cpp csrc/driver_cuda.cpp csrc/driver_hip.cpp csrc/driver_sim.cpp)
+target_link_libraries(hrx_launcher PUBLIC ${CMAKE_DL_LIBS})
+
+pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/dispatcher.cpp csrc/dlpack.cpp csrc/launch.cpp
+                    csrc/layouts.cpp csrc/operand.cpp csrc/plan.cpp)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+target_link_libraries(_native PRIVATE hrx_launcher)
+install(TARGETS _native DESTINATION hrx_runtime)
+
+add_library(hrx_simulator OBJECT csrc/sim/fiber.cpp csrc/sim/wave.cpp csrc/sim/wmma.cpp)
+target_compile_definitions(hrx_simulator PUBLIC HRX_SIMULATOR)
+target_compile_options(hrx_simulator PUBLIC -ffp-contract=off -fno-strict-aliasing -fno-math-errno)
+target_link_libraries(hrx_simulator PUBLIC Threads::Threads)
+set_source_files_properties(csrc/sim/wmma.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+
+include(hip/kernels.cmake)
+
+if(HRX_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

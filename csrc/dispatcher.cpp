@@ -1,0 +1,131 @@
+#include "dispatcher.h"
+
+#include <pybind11/stl.h>
+
+#include <bit>
+#include <cstdlib>
+#include <utility>
+
+namespace hrx {
+namespace {
+
+constexpr std::size_t kMostPlans = 1024;
+
+thread_local PyObject* current_interceptor = nullptr;
+
+template <class... Values>
+void append(std::string& key, Values... values) {
+  (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+}
+
+// Types are part of the key, so a value that validation would refuse never meets another's plan.
+// Returns false for a value that has no key; such a call is planned afresh.
+bool append_option(std::string& key, py::handle option, int depth = 0) {
+  PyObject* value = option.ptr();
+  if (value == Py_None || PyBool_Check(value)) {
+    append(key, value == Py_None ? 'n' : value == Py_True ? 't' : 'f');
+  } else if (PyFloat_Check(value)) {
+    append(key, 'r', PyFloat_AS_DOUBLE(value));
+  } else if (PyLong_Check(value)) {
+    int overflow;
+    append(key, 'i', PyLong_AsLongLongAndOverflow(value, &overflow));
+    return overflow == 0;
+  } else if (PyUnicode_Check(value)) {
+    const auto text = option.cast<std::string_view>();
+    append(key, 's', text.size());
+    key += text;
+  } else if (depth > 2) {
+    return false;
+  } else if (PyTuple_Check(value) || PyList_Check(value)) {
+    const Py_ssize_t size = PySequence_Fast_GET_SIZE(value);
+    append(key, '(', size);
+    for (Py_ssize_t i = 0; i < size; ++i) {
+      if (!append_option(key, PySequence_Fast_GET_ITEM(value, i), depth + 1)) return false;
+    }
+  } else {
+    static const py::handle numpy_scalar = py::object(py::module_::import("numpy").attr("generic")).release();
+    append(key, 'g', Py_TYPE(value));
+    return py::isinstance(option, numpy_scalar) && append_option(key, option.attr("item")(), depth + 1);
+  }
+  return true;
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(std::vector<Parameter> parameters, py::object adapt, py::object make_plan)
+    : parameters_(std::move(parameters)), adapt_(std::move(adapt)), make_plan_(std::move(make_plan)) {}
+
+py::object Dispatcher::call(const py::tuple& arguments, const py::tuple& options) {
+  if (current_interceptor) return py::handle(current_interceptor)(this, arguments, options);
+  std::vector<Operand> operands = describe_all(arguments);
+  const std::shared_ptr<Plan> plan = find_plan(operands, options);
+  return plan->run(arguments, std::move(operands));
+}
+
+std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments) const {
+  constexpr std::size_t kUsualBuffers = 6;
+  if (arguments.size() != parameters_.size()) throw py::value_error("wrong number of arrays");
+  std::vector<Operand> operands;
+  operands.reserve(parameters_.size() + kUsualBuffers);
+  operands.resize(parameters_.size());
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const py::handle argument = PyTuple_GET_ITEM(arguments.ptr(), i);
+    if (argument.is_none()) continue;
+    operands[i] = describe(argument, parameters_[i].name);
+    if (!operands[i].present()) operands[i] = describe(adapt_(i, arguments), parameters_[i].name);
+  }
+  return operands;
+}
+
+py::object Dispatcher::intercept(py::object interceptor) {
+  PyObject* previous =
+      std::exchange(current_interceptor, interceptor.is_none() ? nullptr : interceptor.release().ptr());
+  return previous ? py::reinterpret_steal<py::object>(previous) : py::none();
+}
+
+std::shared_ptr<Plan> Dispatcher::find_plan(const std::vector<Operand>& operands, const py::tuple& options) {
+  std::string options_key;
+  const bool cacheable = append_option(options_key, options);
+  if (cacheable) {
+    for (const bool any_length : {true, false}) {
+      const auto found = plans_.find(signature(operands, any_length).append(options_key));
+      if (found != plans_.end()) return found->second;
+    }
+  }
+  auto plan = make_plan_(operands, options).cast<std::shared_ptr<Plan>>();
+  if (cacheable) {
+    if (plans_.size() >= kMostPlans) std::exchange(plans_, {});
+    plans_[signature(operands, plan->any_length).append(options_key)] = plan;
+  }
+  return plan;
+}
+
+// With `any_length`, the growing axes count only by their length's power of two, and a stride that is a
+// multiple of their span by that multiple. A cache that is sliced longer or concatenated then keeps its plan.
+std::string Dispatcher::signature(const std::vector<Operand>& operands, bool any_length) const {
+  std::string key;
+  key.reserve(768);
+  append(key, any_length);
+  i64 length = -1;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = operands[i];
+    append(key, static_cast<char>(operand.framework));
+    if (!operand.present()) continue;
+    append(key, operand.dtype, operand.device, operand.writable, static_cast<char>(operand.rank),
+           static_cast<char>(operand.alignment_bytes()));
+
+    int growing = any_length && parameters_[i].growing_axis ? operand.rank + parameters_[i].growing_axis : -1;
+    if (growing >= 0 && length < 0) length = operand.shape[growing];
+    if (growing >= 0 && (operand.shape[growing] != length || length < 2)) growing = -1;
+    const i64 span_bytes = growing < 0 ? 0 : std::abs(length * operand.stride_bytes[growing]);
+    for (int axis = 0; axis < operand.rank; ++axis) {
+      const i64 stride_bytes = operand.stride_bytes[axis];
+      const bool scales = axis != growing && span_bytes != 0 && stride_bytes % span_bytes == 0;
+      append(key, axis == growing ? -static_cast<i64>(std::bit_ceil<u64>(length)) : i64{operand.shape[axis]},
+             scales, scales ? stride_bytes / span_bytes : stride_bytes);
+    }
+  }
+  return key;
+}
+
+}  // namespace hrx

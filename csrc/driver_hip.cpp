@@ -1,0 +1,101 @@
+#include <link.h>
+
+#include <cstring>
+
+#include "driver.h"
+#include "library.h"
+
+namespace hrx {
+namespace {
+
+// hipDeviceProp_tR0600, the layout of ROCm 6 and later, of which one field is needed.
+struct alignas(8) DeviceProperties {
+  char before[1160];
+  char architecture[256];
+  char after[56];
+};
+
+// torch ships its own copy of the runtime, and streams mean something only to the copy that made them.
+std::string runtime_in_use() {
+  std::string path = "libamdhip64.so";
+  dl_iterate_phdr(
+      [](dl_phdr_info* loaded, std::size_t, void* path) {
+        if (!std::strstr(loaded->dlpi_name, "libamdhip64")) return 0;
+        *static_cast<std::string*>(path) = loaded->dlpi_name;
+        return 1;
+      },
+      &path);
+  return path;
+}
+
+struct HipApi {
+  Library library{runtime_in_use(), "Install ROCm 6 or later, and put its lib folder on LD_LIBRARY_PATH."};
+  const char* (*error_string)(int) = library["hipGetErrorString"];
+  int (*device_properties)(DeviceProperties*, int) = library["hipGetDevicePropertiesR0600"];
+  int (*current_device)(int*) = library["hipGetDevice"];
+  int (*set_device)(int) = library["hipSetDevice"];
+  int (*load_module)(void**, const char*) = library["hipModuleLoad"];
+  int (*get_function)(void**, void*, const char*) = library["hipModuleGetFunction"];
+  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
+                void**) = library["hipModuleLaunchKernel"];
+};
+
+class Hip : public Driver {
+ public:
+  explicit Hip(int device_index) : device_(device_index) {
+    check(api_.device_properties(&properties_, device_), "open", "GPU " + std::to_string(device_));
+  }
+
+  // Without feature suffixes such as ":xnack-".
+  std::string architecture() const override {
+    return {properties_.architecture, std::strcspn(properties_.architecture, ":")};
+  }
+
+  Kernel load(const std::string& image_path, const std::string& name, int threads, int) override {
+    const OnDevice scope(*this);
+    void *module, *function;
+    check(api_.load_module(&module, image_path.c_str()), "load", image_path);
+    check(api_.get_function(&function, module, ("hrx_" + name).c_str()), "find", name);
+    return {name, function, threads, 0};
+  }
+
+  void launch(const Kernel& kernel, int groups, std::span<const std::byte> params, void* stream) override {
+    const OnDevice scope(*this);
+    void* arguments[] = {const_cast<std::byte*>(params.data())};
+    check(api_.launch(kernel.function, groups, 1, 1, kernel.threads, 1, 1, 0, stream, arguments, nullptr),
+          "launch", kernel.name);
+  }
+
+ private:
+  // The arrays' device need not be the thread's current one, which is left as it was found.
+  class OnDevice {
+   public:
+    explicit OnDevice(const Hip& hip) : hip_(hip) {
+      hip.check(hip.api_.current_device(&previous_), "read", "the current device");
+      if (previous_ != hip.device_) hip.check(hip.api_.set_device(hip.device_), "select", "the GPU");
+    }
+    ~OnDevice() {
+      if (previous_ != hip_.device_) hip_.api_.set_device(previous_);
+    }
+
+   private:
+    const Hip& hip_;
+    int previous_;
+  };
+
+  void check(int status, const char* verb, const std::string& subject) const {
+    if (status == 0) return;
+    throw std::runtime_error(std::string("HIP could not ") + verb + " " + subject + ": " +
+                             api_.error_string(status) + " (" + std::to_string(status) + ")");
+  }
+
+  HipApi api_;
+  int device_;
+  DeviceProperties properties_ = {};
+};
+
+}  // namespace
+
+std::shared_ptr<Driver> open_hip(int device_index) { return std::make_shared<Hip>(device_index); }
+
+}  // namespace hrx

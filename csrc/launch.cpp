@@ -1,0 +1,64 @@
+#include "launch.h"
+
+#include <pybind11/stl.h>
+
+#include <cstring>
+
+namespace hrx {
+
+constexpr std::size_t kMaxParamsBytes = 4096;  // the limit of both HIP and CUDA
+
+Launch::Launch(Kernel kernel, int groups, const std::string& layout_name, const py::dict& fields)
+    : kernel_(std::move(kernel)), groups_(groups) {
+  const Layout& layout = layouts().at(layout_name);
+  if (layout.size_bytes > kMaxParamsBytes)
+    throw py::value_error(layout_name + " is too large to launch with");
+  params_.resize(layout.size_bytes);
+  for (const auto [key, value] : fields) {
+    const auto found = layout.fields.find(key.cast<std::string>());
+    if (found == layout.fields.end())
+      throw py::key_error(layout_name + " has no field " + key.cast<std::string>());
+    const Field& field = found->second;
+    const auto store = [&](auto number) {
+      std::memcpy(&params_[field.offset_bytes], &number, sizeof number);
+    };
+    switch (field.kind) {
+      case Field::Kind::integer:
+        store(value.cast<int>());
+        break;
+      case Field::Kind::real:
+        store(value.cast<float>());
+        break;
+      case Field::Kind::tensor: {
+        auto [slot, axes] = value.cast<std::pair<int, std::vector<int>>>();
+        if (std::ssize(axes) > field.rank) throw py::value_error("too many axes for " + found->first);
+        axes.insert(axes.begin(), field.rank - axes.size(), -1);
+        tensors_.push_back({&field, slot, std::move(axes)});
+        break;
+      }
+      case Field::Kind::inline_bytes: {
+        const auto [slot, first_element, elements] = value.cast<std::tuple<int, int, int>>();
+        inline_bytes_.push_back({&field, slot, first_element, elements});
+        break;
+      }
+    }
+  }
+}
+
+void Launch::run(Driver& driver, const std::vector<Operand>& slots, void* stream) const {
+  alignas(16) std::byte params[kMaxParamsBytes];
+  std::memcpy(params, params_.data(), params_.size());
+  for (const auto& [field, slot, axes] : tensors_) {
+    field->write_tensor(params + field->offset_bytes, slots[slot], axes.data());
+  }
+  for (const auto& [field, slot, first_element, elements] : inline_bytes_) {
+    const Operand& source = slots[slot];
+    for (int i = 0; i < elements; ++i) {
+      std::memcpy(params + field->offset_bytes + i * source.element_bytes,
+                  source.data + (first_element + i) * source.stride_bytes[0], source.element_bytes);
+    }
+  }
+  driver.launch(kernel_, groups_, {params, params_.size()}, stream);
+}
+
+}  // namespace hrx

@@ -1,0 +1,36 @@
+// One kernel launch, with its arguments packed except for the arrays.
+#pragma once
+
+#include <vector>
+
+#include "layouts.h"
+
+namespace hrx {
+
+class Launch {
+ public:
+  // `fields` maps a field's name to a number, to (slot, axes) for a tensor, or to (slot, first element,
+  // element count) for bytes that travel in the launch. Fields that are not named are zero.
+  Launch(Kernel kernel, int groups, const std::string& layout, const py::dict& fields);
+
+  void run(Driver& driver, const std::vector<Operand>& slots, void* stream) const;
+
+ private:
+  struct TensorBinding {
+    const Field* field;
+    int slot;
+    std::vector<int> axes;
+  };
+  struct BytesBinding {
+    const Field* field;
+    int slot, first_element, elements;
+  };
+
+  Kernel kernel_;
+  int groups_;
+  std::vector<std::byte> params_;
+  std::vector<TensorBinding> tensors_;
+  std::vector<BytesBinding> inline_bytes_;
+};
+
+}  // namespace hrx

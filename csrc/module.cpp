@@ -1,0 +1,108 @@
+// hrx_runtime._native. hrx_runtime/_native.pyi lists what it holds.
+#include <pybind11/stl.h>
+
+#include "attention/params.h"
+#include "dispatcher.h"
+#include "dlpack.h"
+
+namespace hrx {
+namespace {
+
+py::tuple per_axis(const Operand& operand, const std::int64_t* values) {
+  return py::tuple(py::cast(std::vector<std::int64_t>(values, values + operand.rank)));
+}
+
+const char* name_of(Framework framework) {
+  constexpr const char* kNames[] = {"absent", "numpy", "torch", "cupy", "dlpack"};
+  return kNames[static_cast<int>(framework)];
+}
+
+void bind_operands(py::module_& module) {
+  py::class_<Operand>(module, "Operand")
+      .def_property_readonly("framework", [](const Operand& self) { return name_of(self.framework); })
+      .def_property_readonly("dtype", dtype_name)
+      .def_property_readonly("shape", [](const Operand& self) { return per_axis(self, self.shape); })
+      .def_property_readonly("stride_bytes",
+                             [](const Operand& self) { return per_axis(self, self.stride_bytes); })
+      .def_property_readonly("alignment_bytes", &Operand::alignment_bytes)
+      .def_property_readonly("device",
+                             [](const Operand& self) {
+                               return std::pair(static_cast<int>(self.device.platform), self.device.index);
+                             })
+      .def_readonly("writable", &Operand::writable);
+  module.def("framework_name", [](py::handle array) { return name_of(framework_of(array)); });
+  module.def("relabel_as_bfloat16", relabel_as_bfloat16);
+}
+
+void bind_drivers(py::module_& module) {
+  py::class_<Kernel>(module, "Kernel");
+  py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver")
+      .def("architecture", &Driver::architecture)
+      .def("load", &Driver::load);
+  module.def("open_cuda", open_cuda);
+  module.def("open_hip", open_hip);
+  module.def("open_simulator", open_simulator);
+}
+
+Buffer make_buffer(py::object allocate, i64 workspace_offset_bytes, const std::string& dtype,
+                   const std::vector<i64>& shape, const std::vector<i64>& stride_bytes) {
+  Operand layout;
+  layout.dtype = dtype_named(dtype);
+  set_rank(layout, shape.size(), "a buffer");
+  for (int axis = 0; axis < layout.rank; ++axis) {
+    layout.shape[axis] = shape[axis];
+    layout.stride_bytes[axis] = stride_bytes.at(axis);
+  }
+  return {std::move(allocate), workspace_offset_bytes, std::move(layout)};
+}
+
+py::dict describe_layouts() {
+  py::dict all;
+  for (const auto& [name, layout] : layouts()) {
+    py::dict fields;
+    for (const auto& [field_name, field] : layout.fields) {
+      fields[field_name.c_str()] = std::pair(field.offset_bytes, field.size_bytes);
+    }
+    all[name.c_str()] = py::make_tuple(layout.size_bytes, fields);
+  }
+  return all;
+}
+
+void bind_plans(py::module_& module) {
+  using namespace py::literals;
+  using Objects = std::vector<py::object>;
+  auto& alias_error = py::register_exception<AliasError>(module, "AliasError", PyExc_ValueError);
+  alias_error.attr("__module__") = "hrx_runtime";
+  alias_error.attr("__doc__") = "An array that would be written shares a byte with another argument.";
+
+  py::class_<Launch>(module, "Launch").def(py::init<Kernel, int, const std::string&, const py::dict&>());
+  py::class_<Buffer>(module, "Buffer").def(py::init(&make_buffer));
+  py::class_<AliasRule>(module, "AliasRule")
+      .def(py::init<std::vector<std::string>, std::vector<int>, std::vector<std::pair<int, int>>>())
+      .def("check", &AliasRule::check);
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init<std::shared_ptr<Driver>, py::object, py::object, i64, std::vector<Buffer>,
+                    std::vector<Launch>, AliasRule, Objects, Objects, std::vector<int>, py::object, bool>(),
+           "driver"_a, "current_stream"_a, "allocate_workspace"_a, "workspace_bytes"_a, "buffers"_a,
+           "launches"_a, "aliases"_a, "hooks"_a, "costly_hooks"_a, "results"_a, "wrap_result"_a,
+           "any_length"_a);
+  py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int>());
+  py::class_<Dispatcher>(module, "Dispatcher")
+      .def(py::init<std::vector<Parameter>, py::object, py::object>())
+      .def("call", &Dispatcher::call)
+      .def("describe_all", &Dispatcher::describe_all)
+      .def("cached_plans", &Dispatcher::cached_plans)
+      .def_static("intercept", &Dispatcher::intercept);
+  module.def("layouts", describe_layouts);
+}
+
+}  // namespace
+}  // namespace hrx
+
+PYBIND11_MODULE(_native, module) {
+  hrx::bind_operands(module);
+  hrx::bind_drivers(module);
+  hrx::bind_plans(module);
+  module.def("attention_split_limit", hrx::attention::split_limit);
+  module.attr("MERGE_STACKS") = hrx::attention::kMergeStacks;
+}

@@ -1,0 +1,45 @@
+// An array of any framework, reduced to what a launch needs.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "common/tensor.h"
+#include "driver.h"
+#include "overlap.h"
+
+namespace hrx {
+
+namespace py = pybind11;
+
+enum class Framework : int { absent, numpy, torch, cupy, dlpack };
+
+struct Operand : View {
+  Framework framework = Framework::absent;
+  DType dtype = DType::other;
+  Device device;
+  bool writable = true;
+  py::object other_dtype;  // how the framework spells a type that DType lacks
+  py::object owner;        // keeps the memory alive
+
+  bool present() const { return framework != Framework::absent; }
+  // The largest power of two, up to 16, that divides the address.
+  int alignment_bytes() const { return 1 << __builtin_ctzll(reinterpret_cast<u64>(data) | 16); }
+};
+
+Framework framework_of(py::handle array);
+
+// Describes a NumPy, torch or CuPy array or a DLPack capsule; anything else comes back absent.
+Operand describe(py::handle array, const std::string& name);
+
+// The address of an array of one of those frameworks.
+char* address_of(py::handle array);
+
+// NumPy's name for a type.
+py::object dtype_name(const Operand& operand);
+DType dtype_named(std::string_view name);
+
+void set_rank(Operand& operand, std::size_t rank, const std::string& name);
+
+}  // namespace hrx

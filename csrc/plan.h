@@ -1,0 +1,49 @@
+// Everything that a call does once its signature is known: check, allocate, launch.
+//
+// Arrays are named by slot: the call's arguments first, then the plan's own buffers.
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "launch.h"
+
+namespace hrx {
+
+struct AliasError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct AliasRule {
+  std::vector<std::string> names;  // of the arguments
+  std::vector<int> written;
+  std::vector<std::pair<int, int>> in_place;  // (written, read): these may be the very same view
+
+  void check(const std::vector<Operand>& arguments) const;
+};
+
+struct Buffer {
+  // Returns a new array of the caller's framework. None: the buffer lies in the plan's workspace.
+  py::object allocate;
+  i64 workspace_offset_bytes;
+  Operand layout;
+};
+
+struct Plan {
+  std::shared_ptr<Driver> driver;
+  py::object current_stream;      // None on the host
+  py::object allocate_workspace;  // None if no buffer needs it
+  i64 workspace_bytes;
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;
+  AliasRule aliases;
+  std::vector<py::object> hooks;         // (arguments, their descriptions), before anything is written
+  std::vector<py::object> costly_hooks;  // likewise, under HRX_CHECK
+  std::vector<int> results;              // one is returned bare, several as a tuple
+  py::object wrap_result;                // None, or (array, arguments) -> an array of the caller's kind
+  bool any_length;                       // holds for every length in the bucket of the growing axes
+
+  py::object run(const py::tuple& arguments, std::vector<Operand> slots) const;
+};
+
+}  // namespace hrx

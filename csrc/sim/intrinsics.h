@@ -1,0 +1,87 @@
+// hip/arch/gfx11_intrinsics.h, on the CPU. That file says what each of these is for.
+#pragma once
+
+#include "common/tensor.h"
+#include "sim/float16.h"
+#include "sim/wmma.h"
+
+#define HRX_DEVICE inline
+#define HRX_INLINE_LAMBDA
+#define HRX_UNROLL
+#define HRX_UNROLL_BY(count)
+#define HRX_NO_UNROLL
+
+#define HRX_KERNEL(name, Type, resident_groups)                                                    \
+  static_assert(sizeof(Type::Shared) <= 64 << 10, "gfx11 gives a workgroup 64 KiB of LDS");        \
+  extern "C" __attribute__((visibility("default"))) const hrx::sim::Kernel name = {                \
+      [](const void* params, void* shared) {                                                       \
+        Type::run(*static_cast<const Type::Params*>(params), *static_cast<Type::Shared*>(shared)); \
+      },                                                                                           \
+      Type::kThreads, sizeof(Type::Shared), sizeof(Type::Params)};
+
+namespace hrx {
+
+using std::bit_cast;
+
+inline int thread_index() { return sim::position.thread; }
+inline int group_index() { return sim::position.group; }
+inline void barrier(int site = __builtin_LINE()) { sim::wait_at_barrier(site); }
+
+inline u32 ballot(bool condition) {
+  u32 vote = condition;
+  sim::meet(
+      [](void* const(&lanes)[sim::kLanes]) -> const char* {
+        u32 votes = 0;
+        for (int lane = 0; lane < sim::kLanes; ++lane) votes |= *static_cast<u32*>(lanes[lane]) << lane;
+        for (void* lane : lanes) *static_cast<u32*>(lane) = votes;
+        return nullptr;
+      },
+      &vote);
+  return vote;
+}
+
+inline int wave_uniform(int value) { return value; }
+inline int pinned(int value) { return value; }
+inline void schedule_boundary() {}
+
+template <int Mask>
+u32 shuffle_xor(u32 value) {
+  sim::meet(
+      [](void* const(&lanes)[sim::kLanes]) -> const char* {
+        u32 before[sim::kLanes];
+        for (int lane = 0; lane < sim::kLanes; ++lane) before[lane] = *static_cast<u32*>(lanes[lane]);
+        for (int lane = 0; lane < sim::kLanes; ++lane) *static_cast<u32*>(lanes[lane]) = before[lane ^ Mask];
+        return nullptr;
+      },
+      &value);
+  return value;
+}
+
+// The hardware's transcendental instructions flush subnormals on the way in and out.
+inline float flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+inline float exp2_fast(float x) { return flushed(__builtin_exp2f(x)); }
+inline float log2_fast(float x) { return __builtin_log2f(flushed(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float square_root(float x) { return __builtin_sqrtf(flushed(x)); }
+inline float max_number(float a, float b) { return a < b || a != a ? b : a; }
+inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+inline float float16_to_float(u16 bits) { return sim::widen_float16(bits); }
+inline u16 float_to_float16(float x) { return sim::narrow_float16(x); }
+
+inline u32 low_halves(u32 first, u32 second) { return (first & 0xffff) | second << 16; }
+inline u32 high_halves(u32 first, u32 second) { return first >> 16 | (second & 0xffff0000); }
+
+template <class Half>
+u32 packed_max(u32 a, u32 b) {
+  const auto larger = [](Half x, Half y) { return static_cast<u16>(x < y ? y : x); };
+  return larger(a, b) | u32{larger(a >> 16, b >> 16)} << 16;
+}
+
+template <DType Type>
+void wmma(const u32 (&a)[8], const u32 (&b)[8], float (&c)[8]) {
+  sim::WmmaLane lane = {a, b, c};
+  sim::meet(Type == DType::float16 ? sim::wmma_float16 : sim::wmma_bfloat16, &lane);
+}
+
+}  // namespace hrx

@@ -1,0 +1,171 @@
+#include "sim/wave.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "sim/fiber.h"
+
+namespace hrx::sim {
+
+constinit thread_local Position position;
+
+namespace {
+
+// Why a lane stopped: at a collective, at a barrier, or, with neither, at the end of the kernel.
+struct Stop {
+  Collective collective = nullptr;
+  int barrier_site = 0;
+
+  bool operator==(const Stop&) const = default;
+};
+
+struct Lane {
+  Stack stack;
+  Context context;
+  Stop stop;
+  void* data;
+};
+
+struct alignas(16) SharedChunk {
+  char bytes[16];
+};
+
+// Runs one workgroup at a time on the calling thread.
+class Workgroup {
+ public:
+  const char* run(const Kernel& kernel, int group, const void* params, bool strict) {
+    kernel_ = &kernel;
+    params_ = params;
+    // Allocated to size, so that AddressSanitizer sees an access past the end of LDS.
+    shared_ = std::make_unique<SharedChunk[]>((kernel.shared_bytes + 15) / 16);
+    if (strict) std::memset(shared_.get(), 0xff, kernel.shared_bytes);
+    while (std::ssize(lanes_) < kernel.threads) lanes_.push_back(std::make_unique<Lane>());
+    for (int thread = 0; thread < kernel.threads; ++thread) {
+      // Staggered, or every lane's frames would compete for the same cache sets.
+      Lane& lane = *lanes_[thread];
+      lane.context.prepare(lane.stack.base(), Stack::kBytes - thread % kLanes * 1152, enter);
+    }
+    current = this;
+    position.group = group;
+
+    std::vector<int> order(kernel.threads / kLanes);
+    std::iota(order.begin(), order.end(), 0);
+    std::minstd_rand random(group + 1);
+    do {
+      if (strict) std::shuffle(order.begin(), order.end(), random);
+      for (int wave : order) {
+        if (const char* fault = run_to_barrier(wave)) return fault;
+      }
+      for (int wave : order) {
+        if (lanes_[wave * kLanes]->stop != lanes_[0]->stop) return "waves did not reach the same barrier";
+      }
+    } while (lanes_[0]->stop != Stop{});
+    return nullptr;
+  }
+
+  // Passes control to the next lane of the wave, or from the last back to the scheduler.
+  void yield(Stop stop, void* data) {
+    Lane& lane = *lanes_[position.thread];
+    lane.stop = stop;
+    lane.data = data;
+    ++position.thread;
+    lane.context.switch_to(position.thread % kLanes ? lanes_[position.thread]->context : scheduler_);
+  }
+
+  static inline constinit thread_local Workgroup* current = nullptr;
+
+ private:
+  static void enter() {
+    current->kernel_->run(current->params_, current->shared_.get());
+    current->yield({}, nullptr);
+  }
+
+  const char* run_to_barrier(int wave) {
+    const std::unique_ptr<Lane>* lanes = &lanes_[wave * kLanes];
+    while (true) {
+      position.thread = wave * kLanes;
+      scheduler_.switch_to(lanes[0]->context);
+      void* data[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (lanes[lane]->stop != lanes[0]->stop)
+          return "the lanes of a wave diverged at a barrier or collective";
+        data[lane] = lanes[lane]->data;
+      }
+      if (!lanes[0]->stop.collective) return nullptr;
+      if (const char* fault = lanes[0]->stop.collective(data)) return fault;
+    }
+  }
+
+  const Kernel* kernel_;
+  const void* params_;
+  std::unique_ptr<SharedChunk[]> shared_;
+  std::vector<std::unique_ptr<Lane>> lanes_;
+  Context scheduler_;
+};
+
+// Mapping a workgroup's stacks costs more than a small launch, so they are kept between launches.
+class WorkgroupPool {
+ public:
+  std::unique_ptr<Workgroup> take() {
+    const std::lock_guard lock(mutex_);
+    if (idle_.empty()) return std::make_unique<Workgroup>();
+    auto workgroup = std::move(idle_.back());
+    idle_.pop_back();
+    return workgroup;
+  }
+  void give(std::unique_ptr<Workgroup> workgroup) {
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(workgroup));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Workgroup>> idle_;
+};
+
+int thread_count(int groups) {
+  constexpr int kMostThreads = 32;  // each maps a stack for every lane
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : kMostThreads;
+  return std::min({groups, cores, kMostThreads});
+}
+
+}  // namespace
+
+void meet(Collective collective, void* lane_data) { Workgroup::current->yield({collective, 0}, lane_data); }
+void wait_at_barrier(int site) { Workgroup::current->yield({nullptr, site}, nullptr); }
+
+}  // namespace hrx::sim
+
+const char* hrx_sim_launch(const hrx::sim::Kernel* kernel, int groups, const void* params, bool strict) {
+  using namespace hrx::sim;
+  static WorkgroupPool pool;
+  std::atomic<int> next_group = 0;
+  std::atomic<const char*> first_fault = nullptr;
+  const auto work = [&] {
+    try {
+      auto workgroup = pool.take();
+      for (int group; !first_fault && (group = next_group++) < groups;) {
+        if (const char* fault = workgroup->run(*kernel, group, params, strict)) first_fault = fault;
+      }
+      pool.give(std::move(workgroup));
+    } catch (const std::bad_alloc&) {
+      first_fault = "out of memory for the lanes' stacks";
+    }
+  };
+  {
+    std::vector<std::jthread> helpers;
+    for (int i = thread_count(groups); i > 1; --i) helpers.emplace_back(work);
+    work();
+  }
+  return first_fault;
+}

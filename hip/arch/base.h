@@ -1,0 +1,72 @@
+// What the targets have in common. Included after the target's intrinsics.
+#pragma once
+
+#include "common/tensor.h"
+
+namespace hrx {
+
+constexpr int kWaveSize = 32;
+constexpr int kTileSize = 16;
+constexpr int kChunkSize = 8;  // elements in a 16-byte access to 16-bit data
+constexpr int kChunkBytes = 16;
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kFloatMax = 3.402823466e38f;
+
+struct Float16 {
+  static constexpr DType dtype = DType::float16;
+};
+struct BFloat16 {
+  static constexpr DType dtype = DType::bfloat16;
+};
+
+struct alignas(kChunkBytes) Chunk {
+  u32 word[4];
+};
+
+struct Accumulator {
+  static constexpr int kElements = 8;
+  float value[kElements];
+};
+
+template <class T>
+HRX_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+HRX_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+HRX_DEVICE constexpr T clamp(T x, T low, T high) {
+  return lesser(greater(x, low), high);
+}
+template <class T>
+HRX_DEVICE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+HRX_DEVICE int lane_index() { return thread_index() % kWaveSize; }
+HRX_DEVICE int wave_index() { return wave_uniform(thread_index() / kWaveSize); }
+HRX_DEVICE bool wave_any(bool condition) { return ballot(condition) != 0; }
+
+// Where a TileCopy reads one row. A row that is not live is not read, and lands as +0.
+struct SourceRow {
+  const char* address;
+  bool live;
+};
+
+// Deals Rows x Chunks of 16 bytes to the threads so that 8 neighbouring lanes read one 128-byte line.
+template <int Rows, int Chunks, int Threads>
+struct CopyLayout {
+  static constexpr int kRowStep = Rows < Threads / 8 ? Rows : Threads / 8;
+  static constexpr int kChunkStep = Threads / kRowStep;
+  static constexpr int kRowPasses = Rows / kRowStep;
+  static constexpr int kChunkPasses = (Chunks + kChunkStep - 1) / kChunkStep;
+  static_assert(Rows % kRowStep == 0 && Threads % (8 * kRowStep) == 0 && Chunks % 8 == 0);
+
+  static HRX_DEVICE int first_row() { return thread_index() / 8 % kRowStep; }
+  static HRX_DEVICE int first_chunk() { return thread_index() / (8 * kRowStep) * 8 + thread_index() % 8; }
+  static HRX_DEVICE bool in_tile(int chunk) { return Chunks % kChunkStep == 0 || chunk < Chunks; }
+};
+
+}  // namespace hrx

@@ -1,0 +1,101 @@
+// The instructions that gfx11.h is written in. The simulator replaces this file and nothing else.
+#pragma once
+
+#include "common/tensor.h"
+
+#define HRX_DEVICE __attribute__((device, always_inline)) inline
+#define HRX_INLINE_LAMBDA __attribute__((always_inline))
+#define HRX_PRAGMA(text) _Pragma(#text)
+#define HRX_UNROLL HRX_PRAGMA(unroll)
+#define HRX_UNROLL_BY(count) HRX_PRAGMA(unroll count)
+#define HRX_NO_UNROLL HRX_PRAGMA(nounroll)
+
+#define HRX_KERNEL(name, Kernel, resident_groups)                                                          \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(Kernel::kThreads, Kernel::kThreads))) void \
+  name(const Kernel::Params params) {                                                                      \
+    __attribute__((shared)) Kernel::Shared shared;                                                         \
+    Kernel::run(params, shared);                                                                           \
+  }
+
+namespace hrx {
+
+template <class To, class From>
+HRX_DEVICE To bit_cast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+HRX_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+HRX_DEVICE int group_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+// Orders LDS only, so global loads stay in flight across it.
+HRX_DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+HRX_DEVICE u32 ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+
+// Moves a value that all lanes share into a scalar register.
+HRX_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// Keeps what is computed from `value` from being hoisted out of a rare branch into long-lived registers.
+HRX_DEVICE int pinned(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+// Keeps the compiler from moving instructions across this point, which bounds the operands in flight.
+HRX_DEVICE void schedule_boundary() { __builtin_amdgcn_sched_barrier(0); }
+
+template <int Mask>
+HRX_DEVICE u32 shuffle_xor(u32 value) {
+  static_assert(Mask <= 16);
+  constexpr int kRowXmask = 0x160;
+  if constexpr (Mask == 16) {
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, true);
+  } else {
+    return __builtin_amdgcn_update_dpp(0u, value, kRowXmask | Mask, 0xf, 0xf, true);
+  }
+}
+
+HRX_DEVICE float exp2_fast(float x) { return __builtin_amdgcn_exp2f(x); }
+HRX_DEVICE float log2_fast(float x) { return __builtin_amdgcn_logf(x); }
+HRX_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+HRX_DEVICE float square_root(float x) { return __builtin_amdgcn_sqrtf(x); }
+HRX_DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }
+HRX_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+HRX_DEVICE float float16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
+HRX_DEVICE u16 float_to_float16(float x) { return bit_cast<u16>(static_cast<_Float16>(x)); }
+
+// The low, or the high, 16 bits of `first` then those of `second`.
+HRX_DEVICE u32 low_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x05040100); }
+HRX_DEVICE u32 high_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
+
+// The greater of each 16-bit half, compared as `Half`.
+template <class Half>
+HRX_DEVICE u32 packed_max(u32 a, u32 b) {
+  using Pair = Half __attribute__((ext_vector_type(2)));
+  return bit_cast<u32>(__builtin_elementwise_max(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+}
+
+template <DType Type>
+HRX_DEVICE void wmma(const u32 (&a)[8], const u32 (&b)[8], float (&c)[8]) {
+  using Words = u32 __attribute__((ext_vector_type(8)));
+  using Sums = float __attribute__((ext_vector_type(8)));
+  using Halves = _Float16 __attribute__((ext_vector_type(16)));
+  using Shorts = short __attribute__((ext_vector_type(16)));
+  const Words left = {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]};
+  const Words right = {b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7]};
+  Sums sums = {c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]};
+  if constexpr (Type == DType::float16) {
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Halves>(left), bit_cast<Halves>(right), sums);
+  } else {
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(left), bit_cast<Shorts>(right), sums);
+  }
+  HRX_UNROLL
+  for (int e = 0; e < 8; ++e) c[e] = sums[e];
+}
+
+}  // namespace hrx

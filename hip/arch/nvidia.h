@@ -1,0 +1,127 @@
+// NVIDIA sm_80 and later: lane layouts and staging. A 16x16 tile is two m16n8k16 products side by side.
+#pragma once
+
+#include "arch/nvidia_intrinsics.h"
+
+#include "arch/base.h"
+
+namespace hrx {
+
+constexpr int kRowSlots = 2;
+constexpr bool kZeroProductsMoveSums = false;
+
+struct Operand {
+  u32 word[4];
+};
+
+HRX_DEVICE constexpr int row_slot(int element) { return element / 2 % 2; }
+HRX_DEVICE int accumulator_row(int lane, int slot) { return lane / 4 + slot * 8; }
+HRX_DEVICE int accumulator_column(int lane, int element) {
+  return lane % 4 * 2 + element % 2 + element / 4 * 8;
+}
+
+HRX_DEVICE float row_max(float x) {
+  x = max_number(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return max_number(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+HRX_DEVICE float row_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Narrows a result into the left operand of the next product.
+template <class T>
+HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
+  Operand operand;
+  HRX_UNROLL
+  for (int i = 0; i < 4; ++i) operand.word[i] = pack_pair<T>(tile.value[2 * i], tile.value[2 * i + 1]);
+  return operand;
+}
+
+template <class T>
+HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b) {
+  mma_16x8x16<T::dtype>(c.value, a.word, b.word);
+  mma_16x8x16<T::dtype>(c.value + 4, a.word, b.word + 2);
+}
+
+template <class T>
+HRX_DEVICE void multiply_add_hiding(Accumulator& c, const Operand& a, const Operand& b) {
+  multiply_add<T>(c, a, b);
+}
+
+// Row-major, with each row's chunks permuted by the row number so that ldmatrix meets no bank conflict.
+template <int Rows, int Columns>
+struct alignas(128) SwizzledTile {
+  static constexpr int kRows = Rows;
+  static constexpr int kChunks = Columns / kChunkSize;
+  Chunk chunks[Rows][kChunks];
+
+  HRX_DEVICE Chunk& chunk(int row, int index) { return chunks[row][index ^ row % 8]; }
+
+  // `row` (0 to 15) and `half` (0 or 1) say which chunk of the 16x16 tile this lane points to.
+  template <bool Transposed>
+  HRX_DEVICE Operand load(int first_row, int first_column, u32 row, u32 half) const {
+    const u32 lane_bytes = (row * kChunks + (half ^ row % 8)) * kChunkBytes;
+    const u32 column_bytes = first_column * 2;
+    Operand operand;
+    load_matrices<Transposed>(operand.word,
+                              shared_address(chunks) + (lane_bytes ^ column_bytes % 128) +
+                                  (first_row * kChunks * kChunkBytes + column_bytes / 128 * 128));
+    return operand;
+  }
+};
+
+template <int Rows, int Columns>
+struct RowTile : SwizzledTile<Rows, Columns> {
+  HRX_DEVICE Operand left_operand(int first_row, int first_column) const {
+    const u32 lane = lane_index();
+    return this->template load<false>(first_row, first_column, lane % 16, lane / 16);
+  }
+  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+    const u32 lane = lane_index();
+    return this->template load<false>(first_row, first_column, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  }
+};
+
+template <int Rows, int Columns>
+struct ColumnTile : SwizzledTile<Rows, Columns> {
+  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+    const u32 lane = lane_index();
+    return this->template load<true>(first_row, first_column, lane % 16, lane / 16);
+  }
+};
+
+template <class Tile, int Threads>
+struct TileCopy {
+  using Layout = CopyLayout<Tile::kRows, Tile::kChunks, Threads>;
+  static_assert(Layout::kRowStep % 8 == 0, "all of a thread's rows must share one swizzle");
+
+  // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
+  template <class Source>
+  HRX_DEVICE void start(Tile& tile, const Source& source, int live_chunks) {
+    const u32 first = shared_address(&tile.chunk(Layout::first_row(), Layout::first_chunk()));
+    HRX_UNROLL
+    for (int pass = 0; pass < Layout::kRowPasses; ++pass) {
+      const SourceRow row = source(Layout::first_row(), pass * Layout::kRowStep);
+      HRX_UNROLL
+      for (int c = 0; c < Layout::kChunkPasses; ++c) {
+        const int ahead = c * Layout::kChunkStep;
+        const int chunk = Layout::first_chunk() + ahead;
+        if (!Layout::in_tile(chunk)) continue;
+        copy_async(first + (pass * Layout::kRowStep * Tile::kChunks + ahead) * kChunkBytes,
+                   row.address + Layout::first_chunk() * kChunkBytes + ahead * kChunkBytes,
+                   row.live && (live_chunks == Tile::kChunks || chunk < live_chunks));
+      }
+    }
+  }
+
+  HRX_DEVICE void finish(Tile&) const {}
+};
+
+// After this, every finished copy is visible to the whole workgroup.
+HRX_DEVICE void publish_copies() {
+  wait_for_async_copies();
+  barrier();
+}
+
+}  // namespace hrx

@@ -1,0 +1,139 @@
+// Attention in float32 on the vector units, for whatever the matrix-unit kernels decline: any head size,
+// any mix of element types, any strides. A hidden key is left out of a sum rather than weighted by 0.
+#pragma once
+
+#include "attention/epilogue.h"
+#include "attention/scores.h"
+
+namespace hrx::attention {
+
+template <class Config>
+class General {
+  static constexpr int kRows = Config::rows;
+  static constexpr int kKeys = Config::threads;  // a thread scores one key for all rows
+  static constexpr int kRuns = Config::head_dim / kChunkSize;
+  static constexpr int kRowLanes = Config::threads / kRows;  // then these threads share one row
+  static constexpr int kLaneRuns = (kRuns + kRowLanes - 1) / kRowLanes;
+  static_assert(kRowLanes <= kWaveSize);
+
+ public:
+  using Params = AttentionParams;
+  static constexpr int kThreads = Config::threads;
+
+  struct Shared {
+    alignas(kChunkBytes) Run queries[kRows][kRuns];
+    float scores[kRows][kKeys];
+  };
+
+  static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    const Work work = find_work<kRows>(p);
+    if (work.rows <= 0) return;
+    const int index = thread_index() / kRowLanes, lane = thread_index() % kRowLanes;
+    const QueryRow row = work.row(p, index);
+    const char* query = locate(p.q, work.sequence.batch, row.token, row.head);
+    HRX_NO_UNROLL
+    for (int run = lane; run * kChunkSize < p.q.extent[kChannel]; run += kRowLanes) {
+      shared.queries[index][run] = load_run(p.q, query, run * kChunkSize);
+    }
+
+    SoftmaxState state = SoftmaxState::none();
+    Run means[kLaneRuns] = {};
+    for (int first_key = work.keys.begin; first_key < work.keys.end; first_key += kKeys) {
+      barrier();
+      score_key(p, work, first_key + thread_index(), shared);
+      barrier();
+      const SoftmaxState whole = state.joined(tile_state(shared.scores[index], lane));
+      const float kept = state.share_of(whole);
+      state = whole;
+      HRX_UNROLL
+      for (int i = 0; i < kLaneRuns; ++i) {
+        const int channel = (lane + i * kRowLanes) * kChunkSize;
+        if (index >= work.rows || channel >= p.v.extent[kChannel]) continue;
+        const Run added = weigh_values(p, work, first_key, shared.scores[index], whole, channel);
+        HRX_UNROLL
+        for (int c = 0; c < kChunkSize; ++c)
+          means[i].value[c] = fused(means[i].value[c], kept, added.value[c]);
+      }
+    }
+
+    const float factor =
+        lanes_sum<kRowLanes>(lane == 0 && index < work.rows ? emit_state(p, work, row, state) : 0);
+    HRX_UNROLL
+    for (int i = 0; i < kLaneRuns; ++i) {
+      const int channel = (lane + i * kRowLanes) * kChunkSize;
+      if (index < work.rows && channel < p.v.extent[kChannel]) {
+        emit_run(p, work, row, channel, scaled(means[i], factor));
+      }
+    }
+  }
+
+ private:
+  static HRX_DEVICE void score_key(const Params& p, const Work& work, int key, Shared& shared) {
+    float dots[kRows] = {};
+    if (key < work.keys.end) {
+      const char* key_row = locate(p.k, work.sequence.batch, key, work.kv_head);
+      HRX_NO_UNROLL
+      for (int run = 0; run * kChunkSize < p.k.extent[kChannel]; ++run) {
+        const Run keys = load_run(p.k, key_row, run * kChunkSize);
+        HRX_UNROLL
+        for (int index = 0; index < kRows; ++index) {
+          const Run queries = load_aligned_floats(&shared.queries[index][run]);
+          HRX_UNROLL
+          for (int c = 0; c < kChunkSize; ++c)
+            dots[index] = fused(queries.value[c], keys.value[c], dots[index]);
+        }
+      }
+    }
+    HRX_UNROLL
+    for (int index = 0; index < kRows; ++index) shared.scores[index][thread_index()] = dots[index];
+    HRX_NO_UNROLL
+    for (int index = 0; index < work.rows; ++index) {
+      float& score = shared.scores[index][thread_index()];
+      score = finish_score(p, work, work.row(p, index), key, score);
+    }
+  }
+
+  static HRX_DEVICE float finish_score(const Params& p, const Work& work, QueryRow row, int key, float dot) {
+    const Sequence& sequence = work.sequence;
+    if (key >= work.keys.end || !sequence.window(p, row.token, row.token).contains(key)) return kHidden;
+    float score = dot * p.scale;
+    if (p.softcap != 0) score = cap_score(score, p.softcap);
+    if (p.alibi_slopes.data) {
+      score = add_alibi(score, load_float(p.alibi_slopes, row.head), sequence.position(row.token), key);
+    }
+    if (p.mask.data) {
+      with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+        score = add_mask(score, read(locate(p.mask, sequence.batch, row.head, row.token, key)));
+      });
+    }
+    return score;
+  }
+
+  static HRX_DEVICE SoftmaxState tile_state(const float* scores, int lane) {
+    float max = -kFloatMax, sum = 0;
+    for (int key = lane; key < kKeys; key += kRowLanes) max = max_number(max, scores[key]);
+    max = lanes_max<kRowLanes>(max);
+    for (int key = lane; key < kKeys; key += kRowLanes) sum += exp_fast(scores[key] - max);
+    return {max, lanes_sum<kRowLanes>(sum)};
+  }
+
+  // This tile's contribution to one run of the row's mean.
+  static HRX_DEVICE Run weigh_values(const Params& p, const Work& work, int first_key, const float* scores,
+                                     const SoftmaxState& whole, int channel) {
+    const float inverse_sum = 1 / whole.sum;
+    const int keys = lesser(kKeys, work.keys.end - first_key);
+    Run sum = {};
+    HRX_NO_UNROLL
+    for (int key = 0; key < keys; ++key) {
+      if (scores[key] == kHidden) continue;
+      const float weight = exp_fast(scores[key] - whole.max) * inverse_sum;
+      const Run values =
+          load_run(p.v, locate(p.v, work.sequence.batch, first_key + key, work.kv_head), channel);
+      HRX_UNROLL
+      for (int c = 0; c < kChunkSize; ++c) sum.value[c] = fused(weight, values.value[c], sum.value[c]);
+    }
+    return sum;
+  }
+};
+
+}  // namespace hrx::attention

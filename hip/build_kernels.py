@@ -1,0 +1,124 @@
+"""Turns instances.toml into sources, and a source into one target's image. CMake runs each step."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+HIP_FOLDER = Path(__file__).resolve().parent
+FAMILIES = ("gfx11", "nvidia")
+ELEMENT_TYPES = {"float16": "Float16", "bfloat16": "BFloat16"}
+WARNINGS = ["-Wall", "-Wextra"]
+
+
+def read_instances() -> dict[str, dict[str, Any]]:
+    """Kernel name to its header, template, element type and each family's constants."""
+    instances = {}
+    for name, entry in tomllib.loads((HIP_FOLDER / "instances.toml").read_text()).items():
+        shared = {key: value for key, value in entry.items() if isinstance(value, int)}
+        for element in entry.get("elements", [None]):
+            instances[f"{name}_{element}" if element else name] = {
+                "group": name,
+                "header": entry["header"],
+                "template": entry["template"],
+                "element": element,
+                **{family: shared | entry.get(family, {}) for family in FAMILIES},
+            }
+    return instances
+
+
+def instance_source(name: str, instance: dict[str, Any], family: str) -> str:
+    constants = instance[family]
+    lines = [f'#include "{instance["header"]}"', f"struct {name}_config {{"]
+    if instance["element"]:
+        lines.append(f"  using Element = hrx::{ELEMENT_TYPES[instance['element']]};")
+    lines += [f"  static constexpr auto {key} = {json.dumps(value)};" for key, value in constants.items()]
+    lines += [
+        "};",
+        f"using {name}_kernel = hrx::{instance['template']}<{name}_config>;",
+        f"HRX_KERNEL(hrx_{name}, {name}_kernel, {constants.get('resident_groups', 1)})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    """An untouched file keeps its time stamp, so retuning one kernel rebuilds only that kernel."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
+def write_sources(args: argparse.Namespace) -> None:
+    instances = read_instances()
+    for name, instance in instances.items():
+        for family, suffix in (("gfx11", "cpp"), ("nvidia", "cu")):
+            write_if_changed(args.sources / f"{name}.{suffix}", instance_source(name, instance, family))
+    write_if_changed(args.manifest, json.dumps(instances, indent=1))
+    print(";".join(instances), end="")
+
+
+def run(*command: str | Path) -> None:
+    if status := subprocess.run(command, check=False).returncode:
+        raise SystemExit(status)
+
+
+def build_gfx11(args: argparse.Namespace) -> None:
+    """Three steps, because the clang in ziglang cannot go from HIP to an object in one."""
+    zig = [sys.executable, "-m", "ziglang"]
+    clang = [args.clang] if args.clang else [*zig, "clang"]
+    linker = [str(Path(args.clang).with_name("ld.lld"))] if args.clang else [*zig, "ld.lld"]
+    listing, linkable = args.work.with_suffix(".s"), args.work.with_suffix(".o")
+    # Generic targets exist only in code object v6; the named ones stay loadable on older ROCm.
+    version = f"-mcode-object-version={6 if args.arch.endswith('generic') else 5}"
+    run(
+        *clang, "-x", "hip", f"--offload-arch={args.arch}", "--offload-device-only", "--no-gpu-bundle-output",
+        "-nogpulib", "-nogpuinc", "-std=c++20", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", version,
+        *WARNINGS, *(["-Werror"] if args.werror else []), f"-I{HIP_FOLDER}",
+        "-Xclang", "-dependency-file", "-Xclang", args.work.with_suffix(".d"), "-Xclang", "-MT", "-Xclang", args.image,
+        "-S", args.source, "-o", listing,
+    )  # fmt: skip
+    run(*clang, "--target=amdgcn-amd-amdhsa", f"-mcpu={args.arch}", version, "-c", listing, "-o", linkable)
+    run(*linker, "-shared", "--no-undefined", linkable, "-o", args.image)
+
+
+def build_nvidia(args: argparse.Namespace) -> None:
+    """Machine code for each of `--archs`, and PTX that the driver compiles for any later GPU."""
+    ptx = args.work.with_suffix(".ptx")
+    run(
+        args.nvcc, "-ptx", "-arch=compute_80", "-std=c++20", "-O3", "--fmad=false",
+        *(["-Werror=all-warnings"] if args.werror else []), f"-I{HIP_FOLDER}",
+        "-MD", "-MF", args.work.with_suffix(".d"), "-MT", args.image, args.source, "-o", ptx,
+    )  # fmt: skip
+    codes = ",".join([*(f"sm_{arch}" for arch in args.archs.split(",")), "compute_80"])
+    run(args.nvcc, "-fatbin", "--fmad=false", "-arch=compute_80", f"-code={codes}", ptx, "-o", args.image)
+    (shared_bytes,) = re.findall(r"hrx_shared_bytes = (\d+);", ptx.read_text())
+    args.image.with_suffix(".json").write_text(json.dumps({"shared_bytes": int(shared_bytes)}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    steps = parser.add_subparsers(required=True)
+    sources, gfx11, nvidia = (steps.add_parser(name) for name in ("sources", *FAMILIES))
+    sources.set_defaults(step=write_sources)
+    sources.add_argument("sources", type=Path)
+    sources.add_argument("manifest", type=Path)
+    for step, build, options in (
+        (gfx11, build_gfx11, ("--clang", "--arch")),
+        (nvidia, build_nvidia, ("--nvcc", "--archs")),
+    ):
+        step.set_defaults(step=build)
+        for path in ("source", "work", "image"):
+            step.add_argument(path, type=Path)
+        for option in options:
+            step.add_argument(option, required=True)
+        step.add_argument("--werror", action="store_true")
+    args = parser.parse_args()
+    args.step(args)
+
+
+if __name__ == "__main__":
+    main()

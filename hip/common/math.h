@@ -1,0 +1,47 @@
+// Scalar functions and reductions over lanes, built on the target's intrinsics.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace hrx {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+HRX_DEVICE float magnitude(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7fffffff); }
+HRX_DEVICE float exp_fast(float x) { return exp2_fast(x * kLog2E); }
+HRX_DEVICE float log_fast(float x) { return log2_fast(x) * kLn2; }
+HRX_DEVICE float sigmoid(float x) { return reciprocal(1 + exp_fast(-x)); }
+
+HRX_DEVICE float tanh_fast(float x) {
+  // The exponential form cancels near zero, where a large softcap would magnify its error.
+  const float square = x * x;
+  const float series = x * fused(square, fused(square, 2.f / 15, -1.f / 3), 1);
+  return square < 0.01f ? series : 1 - 2 * reciprocal(1 + exp2_fast(2 * kLog2E * x));
+}
+
+// 2 to the power of `exponent`, for -126 to 127.
+HRX_DEVICE float power_of_two(int exponent) {
+  return bit_cast<float>(static_cast<u32>(exponent + 127) << 23);
+}
+// floor(log2 |x|); -127 for zero and 128 for Inf and NaN.
+HRX_DEVICE int exponent_of(float x) { return static_cast<int>(bit_cast<u32>(x) >> 23 & 255) - 127; }
+
+template <int Mask>
+HRX_DEVICE float lane_xor(float x) {
+  return bit_cast<float>(shuffle_xor<Mask>(bit_cast<u32>(x)));
+}
+
+// Over each aligned run of `Lanes` lanes; all of them get the result.
+template <int Lanes>
+HRX_DEVICE float lanes_max(float x) {
+  if constexpr (Lanes > 1) x = lanes_max<Lanes / 2>(max_number(x, lane_xor<Lanes / 2>(x)));
+  return x;
+}
+template <int Lanes>
+HRX_DEVICE float lanes_sum(float x) {
+  if constexpr (Lanes > 1) x = lanes_sum<Lanes / 2>(x + lane_xor<Lanes / 2>(x));
+  return x;
+}
+
+}  // namespace hrx

@@ -1,0 +1,47 @@
+# Builds every instance of instances.toml for every target into kernels/, which is installed as package data.
+
+set(script ${CMAKE_CURRENT_LIST_DIR}/build_kernels.py)
+set(generated ${CMAKE_BINARY_DIR}/generated)
+set(kernels ${CMAKE_BINARY_DIR}/kernels)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/instances.toml ${script})
+execute_process(COMMAND ${Python_EXECUTABLE} ${script} sources ${generated} ${kernels}/instances.json
+                OUTPUT_VARIABLE instances COMMAND_ERROR_IS_FATAL ANY)
+install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels)
+
+list(TRANSFORM instances REPLACE ".+" "${generated}/\\0.cpp" OUTPUT_VARIABLE simulated_sources)
+add_library(simulator MODULE ${simulated_sources})
+set_target_properties(simulator PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${kernels})
+target_link_libraries(simulator PRIVATE hrx_simulator)
+install(TARGETS simulator DESTINATION hrx_runtime/kernels)
+
+# Further arguments go to the script's step for `family`.
+function(add_images folder family source_suffix image_suffix)
+  file(MAKE_DIRECTORY ${kernels}/${folder} ${generated}/${folder})
+  foreach(name IN LISTS instances)
+    set(source ${generated}/${name}.${source_suffix})
+    set(work ${generated}/${folder}/${name})
+    set(image ${kernels}/${folder}/${name}.${image_suffix})
+    add_custom_command(
+      OUTPUT ${image}
+      COMMAND ${Python_EXECUTABLE} ${script} ${family} ${source} ${work} ${image} ${ARGN}
+              $<$<BOOL:${HRX_WERROR}>:--werror>
+      DEPENDS ${source} ${script}
+      DEPFILE ${work}.d
+      COMMENT "Building ${name} for ${folder}"
+      COMMAND_EXPAND_LISTS VERBATIM)
+    list(APPEND images ${image})
+  endforeach()
+  add_custom_target(${folder} ALL DEPENDS ${images})
+  install(DIRECTORY ${kernels}/${folder} DESTINATION hrx_runtime/kernels)
+endfunction()
+
+foreach(arch IN LISTS HRX_GFX11_ARCHS)
+  add_images(${arch} gfx11 cpp hsaco --arch=${arch} --clang=${HRX_CLANG})
+endforeach()
+
+find_program(HRX_NVCC nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
+if(HRX_NVCC AND HRX_CUDA_ARCHS)
+  add_images(nvidia nvidia cu fatbin --nvcc=${HRX_NVCC} --archs=${HRX_CUDA_ARCHS})
+else()
+  message(STATUS "Building without NVIDIA kernels")
+endif()

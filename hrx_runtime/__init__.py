@@ -1,0 +1,21 @@
+"""Attention kernels for AMD gfx11 GPUs, with NVIDIA and CPU targets built from the same source."""
+
+import pkgutil
+
+# Run from a checkout, this folder shadows the installed one, which holds the extension and the kernels.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from .attn.api import attention, merge_attention, sink_rescale
+from .dispatch.errors import AliasError, UnsupportedError
+from .dispatch.plan import Plan
+from .dispatch.registry import explain
+
+__all__ = [
+    "AliasError",
+    "Plan",
+    "UnsupportedError",
+    "attention",
+    "explain",
+    "merge_attention",
+    "sink_rescale",
+]

@@ -1,0 +1,84 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+MERGE_STACKS: int
+
+class AliasError(ValueError): ...
+
+class Operand:
+    framework: str
+    dtype: str
+    shape: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
+    alignment_bytes: int
+    device: tuple[int, int]
+    writable: bool
+
+class Kernel: ...
+
+class Driver:
+    def architecture(self) -> str: ...
+    def load(self, image_path: str, name: str, threads: int, dynamic_shared_bytes: int, /) -> Kernel: ...
+
+class Launch:
+    def __init__(self, kernel: Kernel, groups: int, layout: str, fields: Mapping[str, object], /) -> None: ...
+
+class Buffer:
+    def __init__(
+        self,
+        allocate: Callable[[], Any] | None,
+        workspace_offset_bytes: int,
+        dtype: str,
+        shape: Sequence[int],
+        stride_bytes: Sequence[int],
+        /,
+    ) -> None: ...
+
+class AliasRule:
+    def __init__(
+        self, names: Sequence[str], written: Sequence[int], in_place: Sequence[tuple[int, int]], /
+    ) -> None: ...
+    def check(self, arguments: Sequence[Operand], /) -> None: ...
+
+class Plan:
+    def __init__(
+        self,
+        *,
+        driver: Driver,
+        current_stream: Callable[[], int] | None,
+        allocate_workspace: Callable[[], Any] | None,
+        workspace_bytes: int,
+        buffers: Sequence[Buffer],
+        launches: Sequence[Launch],
+        aliases: AliasRule,
+        hooks: Sequence[Callable[[tuple[Any, ...], Sequence[Operand]], None]],
+        costly_hooks: Sequence[Callable[[tuple[Any, ...], Sequence[Operand]], None]],
+        results: Sequence[int],
+        wrap_result: Callable[[Any, tuple[Any, ...]], Any] | None,
+        any_length: bool,
+    ) -> None: ...
+
+class Parameter:
+    def __init__(self, name: str, growing_axis: int, /) -> None: ...
+
+class Dispatcher:
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        adapt: Callable[[int, tuple[Any, ...]], Any],
+        make_plan: Callable[[Sequence[Operand], tuple[Any, ...]], Plan],
+        /,
+    ) -> None: ...
+    def call(self, arguments: tuple[Any, ...], options: tuple[Any, ...], /) -> Any: ...
+    def describe_all(self, arguments: tuple[Any, ...], /) -> list[Operand]: ...
+    def cached_plans(self) -> int: ...
+    @staticmethod
+    def intercept(interceptor: Callable[..., Any] | None, /) -> Callable[..., Any] | None: ...
+
+def open_cuda(device_index: int, /) -> Driver: ...
+def open_hip(device_index: int, /) -> Driver: ...
+def open_simulator() -> Driver: ...
+def relabel_as_bfloat16(capsule: object, /) -> None: ...
+def framework_name(array: object, /) -> str: ...
+def layouts() -> dict[str, tuple[int, dict[str, tuple[int, int]]]]: ...
+def attention_split_limit(keys: int, max_splits: int, /) -> int: ...

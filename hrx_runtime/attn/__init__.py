@@ -1,0 +1,1 @@
+"""Softmax attention, its sinks and the merging of its partial results."""

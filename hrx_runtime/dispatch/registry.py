@@ -1,0 +1,184 @@
+"""Operations, the kernels that compete for them, and `explain`."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import numpy as np
+
+from .. import _native
+from .errors import UnsupportedError
+from .frameworks import Array, export_capsule
+from .lowering import alias_rule, lower
+from .operand import HOST, Device, Operand, Platform
+from .plan import Plan
+from .targets import Target, target_of
+
+Request = TypeVar("Request")
+Arguments = ParamSpec("Arguments")
+
+Operands = Mapping[str, Operand | None]
+Matcher = Callable[[Request, Plan], str | None]
+"""Adds its kernel's launches to the plan, or returns the reason why it cannot take the request."""
+
+MAX_EXTENT = 2**29
+"""Positions and their differences are 32-bit inside the kernels; byte offsets are 64-bit."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One array argument of an operation. The first one decides the device and the kind of the results."""
+
+    name: str
+    growing_axis: int = 0
+    """From the end: the axis along which a cache grows, so that growing does not mean planning again."""
+    small: Literal["integer", "real"] | None = None
+    """Set for a vector that may also be a list, or a host array beside device arrays."""
+
+
+class Operation(Generic[Request]):
+    """`validate(plan, operands, *options)` checks a call, declares its results and returns the request.
+
+    The first of `matchers` to take the request wins.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        validate: Callable[..., Request],
+        matchers: Mapping[str, Matcher[Request]],
+    ) -> None:
+        self.name = name
+        self.parameters = parameters
+        self.validate = validate
+        self.matchers = matchers
+        self._names = [parameter.name for parameter in parameters]
+        native_parameters = [_native.Parameter(p.name, p.growing_axis) for p in parameters]
+        self.dispatcher = _native.Dispatcher(native_parameters, self._adapt, self._make_native_plan)
+        self.call = self.dispatcher.call
+        _OPERATIONS[self.dispatcher] = self
+
+    def plan(self, operands: Operands, options: tuple[Any, ...], target: Target | None = None) -> Plan:
+        """A pure function of descriptions. `target` defaults to that of the operands' device."""
+        device = self._common_device(operands)
+        start = Plan(self.name, target or target_of(device), device, len(self.parameters))
+        request = self.validate(start, operands, *options)
+
+        chosen: tuple[str, Plan] | None = None
+        declined = {}
+        for name, matcher in self.matchers.items():
+            candidate = start.fork()
+            try:
+                reason = matcher(request, candidate)
+            except UnsupportedError as past_a_limit:
+                reason = str(past_a_limit)
+            if reason is None and chosen is None:
+                chosen = (name, candidate)
+            else:
+                declined[name] = reason or f"{chosen and chosen[0]} is preferred"
+        if chosen is None:
+            reasons = "".join(f"\n  {name}: {reason}" for name, reason in declined.items())
+            raise UnsupportedError(f"no kernel takes this {self.name} call:{reasons}")
+        plan = chosen[1]
+        plan.declined = declined
+        plan.finish()
+        return plan
+
+    def explain(self, arguments: tuple[Array, ...], options: tuple[Any, ...]) -> Plan:
+        described = self.dispatcher.describe_all(arguments)
+        plan = self.plan(self._operands(described), options)
+        alias_rule(plan, self._names).check(described)
+        return plan
+
+    def _make_native_plan(
+        self, described: Sequence[_native.Operand], options: tuple[Any, ...]
+    ) -> _native.Plan:
+        return lower(self.plan(self._operands(described), options), self._names, described)
+
+    def _operands(self, described: Sequence[_native.Operand]) -> Operands:
+        operands: dict[str, Operand | None] = dict.fromkeys(self._names)
+        for slot, (name, array) in enumerate(zip(self._names, described, strict=True)):
+            if array.framework == "absent":
+                continue
+            if max(array.shape, default=0) > MAX_EXTENT:
+                raise UnsupportedError(f"{name} has shape {array.shape}; an axis is limited to {MAX_EXTENT}")
+            device = Device(Platform(array.device[0]), array.device[1])
+            operands[name] = Operand(
+                name,
+                slot,
+                array.dtype,
+                array.shape,
+                array.stride_bytes,
+                array.alignment_bytes,
+                device,
+                array.writable,
+            )
+        return operands
+
+    def _common_device(self, operands: Operands) -> Device:
+        given = [(p, operand) for p in self.parameters if (operand := operands.get(p.name))]
+        for parameter, operand in given:
+            lead = given[0][1]
+            if operand.device != lead.device and not (parameter.small and operand.device == HOST):
+                raise ValueError(
+                    f"{operand.name} is on {operand.device} and {lead.name} is on {lead.device}; one device is wanted"
+                )
+        return given[0][1].device if given else HOST
+
+    def _adapt(self, index: int, arguments: tuple[Array, ...]) -> object:
+        parameter, value = self.parameters[index], arguments[index]
+        if hasattr(value, "__dlpack__") and not isinstance(value, type):
+            return export_capsule(value, arguments[0])
+        if parameter.small and isinstance(value, list | tuple):
+            return _list_as_array(parameter, value)
+        also = ", or a list" if parameter.small else ""
+        raise TypeError(
+            f"{parameter.name} is a {type(value).__name__}; a NumPy, torch, CuPy or DLPack array{also} is wanted"
+        )
+
+
+def _list_as_array(parameter: Parameter, values: Sequence[object]) -> Array:
+    kinds, dtype = ("iu", np.int64) if parameter.small == "integer" else ("iuf", np.float64)
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError) as error:
+        raise TypeError(
+            f"{parameter.name} is not a flat list of {parameter.small} numbers: {error}"
+        ) from None
+    if array.size and array.dtype.kind not in kinds:
+        raise TypeError(f"{parameter.name} is a list of {array.dtype}; {parameter.small} numbers are wanted")
+    return array.astype(dtype, copy=False)
+
+
+_OPERATIONS: weakref.WeakValueDictionary[_native.Dispatcher, Operation[Any]] = weakref.WeakValueDictionary()
+
+
+def explain(function: Callable[Arguments, Any], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
+    """The plan for `function(*args, **kwargs)`. Launches nothing, and refuses what the call would refuse."""
+
+    def plan_instead(
+        dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
+    ) -> Plan:
+        return _OPERATIONS[dispatcher].explain(arguments, options)
+
+    if function not in _PUBLIC_FUNCTIONS:
+        names = ", ".join(f"hrx.{known.__name__}" for known in _PUBLIC_FUNCTIONS)
+        raise TypeError(f"function is {function!r}; one of {names} is wanted")
+    previous = _native.Dispatcher.intercept(plan_instead)
+    try:
+        plan: Plan = function(*args, **kwargs)
+    finally:
+        _native.Dispatcher.intercept(previous)
+    return plan
+
+
+_PUBLIC_FUNCTIONS: list[Callable[..., Any]] = []
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def explainable(function: Function) -> Function:
+    """Marks a public function that does nothing but return the result of one `Operation.call`."""
+    _PUBLIC_FUNCTIONS.append(function)
+    return function

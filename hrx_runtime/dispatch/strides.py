@@ -1,0 +1,35 @@
+"""The stride rule: the one predicate that says whether a kernel can address a view."""
+
+from dataclasses import dataclass
+
+from .operand import VECTOR_BYTES, Operand
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel goes through an array. Zero, negative and transposed strides are always fine."""
+
+    vectors: bool = False
+    """Rows move in 16-byte pieces, so the last axis is packed and every row is aligned."""
+
+
+ELEMENTS = Access()
+VECTORS = Access(vectors=True)
+
+
+def stride_fault(operand: Operand, access: Access) -> str | None:
+    """Why a kernel with this access cannot address the view, or None if it can."""
+    if operand.size == 0:
+        return None
+    unit_bytes = VECTOR_BYTES if access.vectors else operand.element_bytes
+    for axis, (extent, stride_bytes) in enumerate(zip(operand.shape, operand.stride_bytes, strict=True)):
+        if extent == 1:
+            continue
+        if access.vectors and axis == operand.rank - 1:
+            if stride_bytes != operand.element_bytes:
+                return f"axis {axis} has a stride of {stride_bytes} bytes, not {operand.element_bytes}"
+        elif stride_bytes % unit_bytes:
+            return f"axis {axis} has a stride of {stride_bytes} bytes, not a multiple of {unit_bytes}"
+    if operand.alignment_bytes < unit_bytes:
+        return f"its address is aligned to {operand.alignment_bytes} bytes, not {unit_bytes}"
+    return None
