@@ -18,7 +18,8 @@ WARNINGS = ["-Wall", "-Wextra"]
 def read_instances() -> dict[str, dict[str, Any]]:
     """Kernel name to its header, template, element type and each family's constants."""
     instances = {}
-    for name, entry in tomllib.loads((HIP_FOLDER / "instances.toml").read_text()).items():
+    table = "\n".join(path.read_text() for path in sorted(HIP_FOLDER.rglob("instances.toml")))
+    for name, entry in tomllib.loads(table).items():
         shared = {key: value for key, value in entry.items() if isinstance(value, int)}
         for element in entry.get("elements", [None]):
             instances[f"{name}_{element}" if element else name] = {
@@ -78,8 +79,8 @@ def build_gfx11(args: argparse.Namespace) -> None:
         *clang, "-x", "hip", f"--offload-arch={args.arch}", "--offload-device-only", "--no-gpu-bundle-output",
         "-nogpulib", "-nogpuinc", "-std=c++20", "-O3", "-fno-strict-aliasing", "-ffp-contract=off", version,
         *WARNINGS, *(["-Werror"] if args.werror else []), f"-I{HIP_FOLDER}",
-        "-Xclang", "-dependency-file", "-Xclang", args.work.with_suffix(".d"), "-Xclang", "-MT", "-Xclang", args.image,
-        "-S", args.source, "-o", listing,
+        "-Xclang", "-dependency-file", "-Xclang", args.work.with_suffix(".d"), "-Xclang", "-MT",
+        "-Xclang", args.image, "-S", args.source, "-o", listing,
     )  # fmt: skip
     run(*clang, "--target=amdgcn-amd-amdhsa", f"-mcpu={args.arch}", version, "-c", listing, "-o", linkable)
     run(*linker, "-shared", "--no-undefined", linkable, "-o", args.image)

@@ -123,7 +123,8 @@ class Operation(Generic[Request]):
             lead = given[0][1]
             if operand.device != lead.device and not (parameter.small and operand.device == HOST):
                 raise ValueError(
-                    f"{operand.name} is on {operand.device} and {lead.name} is on {lead.device}; one device is wanted"
+                    f"{operand.name} is on {operand.device} and {lead.name} is on {lead.device}; "
+                    "one device is wanted"
                 )
         return given[0][1].device if given else HOST
 
@@ -135,7 +136,8 @@ class Operation(Generic[Request]):
             return _list_as_array(parameter, value)
         also = ", or a list" if parameter.small else ""
         raise TypeError(
-            f"{parameter.name} is a {type(value).__name__}; a NumPy, torch, CuPy or DLPack array{also} is wanted"
+            f"{parameter.name} is a {type(value).__name__}; "
+            f"a NumPy, torch, CuPy or DLPack array{also} is wanted"
         )
 
 
