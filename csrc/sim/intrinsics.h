@@ -42,6 +42,11 @@ inline u32 ballot(bool condition) {
 
 inline int wave_uniform(int value) { return value; }
 inline int pinned(int value) { return value; }
+template <class Params>
+inline const Params& reread(const Params& params) {
+  return params;
+}
+inline void settle(float (&)[8]) {}
 inline void schedule_boundary() {}
 
 template <int Mask>

@@ -23,6 +23,12 @@ struct alignas(kChunkBytes) Chunk {
   u32 word[4];
 };
 
+// Word by word: assigning the struct would be a memcpy, which can force its target out of registers.
+HRX_DEVICE void copy_chunk(Chunk& to, const Chunk& from) {
+  HRX_UNROLL
+  for (int i = 0; i < 4; ++i) to.word[i] = from.word[i];
+}
+
 struct Accumulator {
   static constexpr int kElements = 8;
   float value[kElements];

@@ -141,9 +141,9 @@ struct RegisterStage {
         HRX_UNROLL
         for (int c = 0; c < Layout::kChunkPasses; ++c) {
           const int chunk = Layout::first_chunk() + c * Layout::kChunkStep;
-          held[pass][c][r] = {};
+          copy_chunk(held[pass][c][r], {});
           if (row.live && chunk < live_chunks) {
-            held[pass][c][r] = *reinterpret_cast<const Chunk*>(row.address + chunk * kChunkBytes);
+            copy_chunk(held[pass][c][r], *reinterpret_cast<const Chunk*>(row.address + chunk * kChunkBytes));
           }
         }
       }
@@ -171,7 +171,7 @@ template <int Rows, int Columns, int Threads>
 struct TileCopy<RowTile<Rows, Columns>, Threads> : RegisterStage<Rows, Columns, Threads, 1> {
   HRX_DEVICE void finish(RowTile<Rows, Columns>& tile) const {
     this->for_each_held([&](int row, int chunk, const Chunk(&rows)[1])
-                            HRX_INLINE_LAMBDA { tile.chunk(row, chunk) = rows[0]; });
+                            HRX_INLINE_LAMBDA { copy_chunk(tile.chunk(row, chunk), rows[0]); });
   }
 };
 

@@ -45,6 +45,25 @@ HRX_DEVICE int pinned(int value) {
   return value;
 }
 
+// The kernel's own arguments, to be read again where they are used. Otherwise every field that a rare
+// branch needs is loaded at entry and holds a scalar register throughout.
+template <class Params>
+HRX_DEVICE const Params& reread(const Params&) {
+  auto* arguments = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(arguments));
+  return *(const Params*)arguments;
+}
+
+// Makes the products behind a tile happen here. The compiler would otherwise sink them to their first use
+// and keep all their operands alive until then.
+HRX_DEVICE void settle(float (&tile)[8]) {
+  using Sums = float __attribute__((ext_vector_type(8)));
+  Sums sums = {tile[0], tile[1], tile[2], tile[3], tile[4], tile[5], tile[6], tile[7]};
+  asm volatile("" : "+v"(sums));
+  HRX_UNROLL
+  for (int e = 0; e < 8; ++e) tile[e] = sums[e];
+}
+
 // Keeps the compiler from moving instructions across this point, which bounds the operands in flight.
 HRX_DEVICE void schedule_boundary() { __builtin_amdgcn_sched_barrier(0); }
 

@@ -62,12 +62,16 @@ class Flash {
       buffer ^= 1;
     } while (current.live);
 
-    shared.output.write(p, work, wave.softmax_);
+    shared.output.write(reread(p), work, wave.softmax_);
   }
 
  private:
   HRX_DEVICE Flash(const Params& p, const Work& work, Shared& shared)
-      : p_(p), work_(work), shared_(shared), softmax_(scores_stay_unscaled(p) ? p.scale : 1) {
+      : p_(p),
+        work_(work),
+        shared_(shared),
+        unscaled_(scores_stay_unscaled(p)),
+        softmax_(unscaled_ ? p.scale : 1) {
     const int first_token = work.row(p, Shape::first_row()).token;
     const int last_token = work.row(p, Shape::first_row() + Shape::kWaveRows - 1).token;
     some_rows_see_ = work.sequence.window(p, first_token, last_token);
@@ -108,15 +112,16 @@ class Flash {
     if constexpr (Shape::kChannelWaves > 1) add_other_channels(scores);
 
     ScoreTile<Shape> score_tile{scores, first_key};
-    if (!scores_stay_unscaled(p_)) score_tile.scale_and_bias(p_, work_, shared_.row_scales);
-    const bool mask_hid = tile.needs_mask && wave_any(score_tile.apply_mask(p_, work_));
+    if (!unscaled_) score_tile.scale_and_bias(reread(p_), work_, shared_.row_scales);
+    const bool mask_hid = tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
     const bool window_hides = !all_rows_see_.covers(first_key, Shape::kWaveKeys);
-    if (window_hides) score_tile.apply_window(p_, work_);
+    if (window_hides) score_tile.apply_window(reread(p_), work_);
 
     softmax_.weigh(scores);
-    if (kZeroProductsMoveSums && (mask_hid || window_hides)) {
-      softmax_.template accumulate<true>(scores, tiles.v);
-    } else {
+    // Two ifs that the compiler cannot join: for an if-else it keeps a second copy of the accumulators.
+    const bool hiding = kZeroProductsMoveSums && (mask_hid || window_hides);
+    if (hiding) softmax_.template accumulate<true>(scores, tiles.v);
+    if (!kZeroProductsMoveSums || !wave_uniform(pinned(hiding))) {
       softmax_.template accumulate<false>(scores, tiles.v);
     }
   }
@@ -141,6 +146,7 @@ class Flash {
         HRX_UNROLL
         for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
           multiply_add<Element>(scores[tile][key_tile], queries[tile], keys);
+          settle(scores[tile][key_tile].value);
         }
       }
     }
@@ -169,6 +175,7 @@ class Flash {
   const Params& p_;
   const Work& work_;
   Shared& shared_;
+  bool unscaled_;
   KeyRange some_rows_see_, all_rows_see_;
   Optional<Shape::kQueryInRegisters, Operand[Shape::kRowTiles][Shape::kChannelTiles]> queries_;
   OnlineSoftmax<Shape> softmax_;

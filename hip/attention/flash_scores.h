@@ -51,6 +51,7 @@ struct ScoreTile {
           score = add_mask(score, bias);
           hid |= bias == kHidden;
         });
+        schedule_boundary();
       });
     });
     return hid;

@@ -73,6 +73,7 @@ struct OnlineSoftmax {
           } else {
             multiply_add<Element>(values[tile][column], narrowed[tile], columns);
           }
+          settle(values[tile][column].value);
         }
       }
     }

@@ -38,7 +38,7 @@ class KeyWalk {
       if (!p.mask.data) return {first_key, kAllLive >> greater(next_key_ - work.keys.end, 0), false};
 
       const u32 in_scan = static_cast<u32>(first_key - work.keys.begin) % kScanKeys;
-      if (in_scan == 0) scan_mask(p, work, first_key, scan);
+      if (in_scan == 0) scan_mask(reread(p), work, first_key, scan);
       const u64 live = tile_bits(scan.seen, in_scan);
       if (live) return {first_key, live, tile_bits(scan.altered, in_scan) != 0};
     }

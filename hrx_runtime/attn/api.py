@@ -86,7 +86,7 @@ def merge_attention(
         outs, lses = _parts("outs", outs), _parts("lses", lses)
         if len(outs) != len(lses) or not outs:
             raise ValueError(
-                f"outs has {len(outs)} parts and lses has {len(lses)}; the same number, not 0, is wanted"
+                f"outs has {len(outs)} parts, lses {len(lses)}; equal, non-zero counts are wanted"
             )
         merged = merge_operation(len(outs)).call((*outs, *lses, sinks), ())
     else:

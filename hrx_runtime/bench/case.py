@@ -1,0 +1,36 @@
+"""What a benchmark row is made of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ..dispatch.frameworks import Array
+
+
+@dataclass(frozen=True)
+class Contender:
+    call: Callable[[], Array]
+    error: Callable[[Array], float]
+    """How far what `call` returned lies from the float64 reference."""
+    rival: bool = True
+    """False for a peer that is shown for orientation only, because it does less or is given more."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Contender
+    peers: Mapping[str, Contender]
+    error_bound: float
+    flops: int
+    """Useful operations: hidden scores do not count."""
+    least_bytes: int
+    """Each input read once and each output written once."""
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    shape: str
+    target: float
+    """The wanted ratio of the best rival's time to ours."""
+    prepare: Callable[[], Contest]
+    """Allocates the inputs on the current GPU."""

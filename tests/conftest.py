@@ -1,0 +1,28 @@
+import os
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support import Backend, needs_gpu  # noqa: E402
+
+os.environ["HRX_SIM_STRICT"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["simulator", pytest.param("gpu", marks=needs_gpu)], scope="session")
+def backend(request):
+    return Backend(on_gpu=request.param == "gpu")
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
