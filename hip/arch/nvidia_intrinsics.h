@@ -41,15 +41,17 @@ HRX_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, conditio
 HRX_DEVICE int wave_uniform(int value) { return value; }
 
 // Keeps what is computed from `value` from being hoisted out of a rare branch into long-lived registers.
-// ptxas sees through an empty asm, but not through a shuffle. Every lane calls this together.
-HRX_DEVICE int pinned(int value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+HRX_DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 template <class Params>
 HRX_DEVICE const Params& reread(const Params& params) {
   return params;
 }
 HRX_DEVICE void settle(float (&)[8]) {}
-HRX_DEVICE void schedule_boundary() { __syncwarp(); }
+HRX_DEVICE void schedule_boundary() {}
 
 template <int Mask>
 HRX_DEVICE u32 shuffle_xor(u32 value) {

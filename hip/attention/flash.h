@@ -42,30 +42,25 @@ class Flash {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    // Two copies, so that the mask's registers do not crowd the loop that has none.
+    if (p.mask.data) {
+      run_with<true>(p, shared);
+    } else {
+      run_with<false>(reread(p), shared);
+    }
+  }
+
+ private:
+  template <bool Masked>
+  static HRX_DEVICE void run_with(const Params& p, Shared& shared) {
     const Work work = find_work<Shape::kRows>(p);
     if (work.rows <= 0) return;
     Flash wave(p, work, shared);
     wave.load_queries();
-
-    // The next tile is in flight while the current one is worked on.
-    Walk walk(work);
-    KeyValueStage<Shape> stage(p, work);
-    KeyTile current = {};
-    int buffer = 0;
-    do {
-      const KeyTile next = walk.next(p, work, shared.scan);
-      if (next.live) stage.start(p, next, shared.stages[buffer ^ 1]);
-      if (current.live) wave.attend(current, shared.stages[buffer]);
-      if (next.live) stage.finish(shared.stages[buffer ^ 1]);
-      publish_copies();
-      current = next;
-      buffer ^= 1;
-    } while (current.live);
-
+    wave.template attend_to_all<Masked>();
     shared.output.write(reread(p), work, wave.softmax_);
   }
 
- private:
   HRX_DEVICE Flash(const Params& p, const Work& work, Shared& shared)
       : p_(p),
         work_(work),
@@ -102,6 +97,25 @@ class Flash {
     }
   }
 
+  // The next tile is in flight while the current one is worked on.
+  template <bool Masked>
+  HRX_DEVICE void attend_to_all() {
+    Walk walk(work_);
+    KeyValueStage<Shape> stage(p_, work_);
+    KeyTile current = {};
+    int buffer = 0;
+    do {
+      const KeyTile next = walk.template next<Masked>(p_, work_, shared_.scan);
+      if (next.live) stage.start(p_, next, shared_.stages[buffer ^ 1]);
+      if (current.live) attend<Masked>(current, shared_.stages[buffer]);
+      if (next.live) stage.finish(shared_.stages[buffer ^ 1]);
+      publish_copies();
+      current = next;
+      buffer ^= 1;
+    } while (current.live);
+  }
+
+  template <bool Masked>
   HRX_DEVICE void attend(const KeyTile& tile, const KeyValueTiles& tiles) {
     const int first_key = tile.first_key + Shape::first_key();
     // Waves that share channels meet at a barrier, so none of them may leave early.
@@ -113,7 +127,7 @@ class Flash {
 
     ScoreTile<Shape> score_tile{scores, first_key};
     if (!unscaled_) score_tile.scale_and_bias(reread(p_), work_, shared_.row_scales);
-    const bool mask_hid = tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
+    const bool mask_hid = Masked && tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
     const bool window_hides = !all_rows_see_.covers(first_key, Shape::kWaveKeys);
     if (window_hides) score_tile.apply_window(reread(p_), work_);
 

@@ -40,18 +40,21 @@ struct ScoreTile {
   // Returns whether the mask hid any of this lane's scores.
   HRX_DEVICE bool apply_mask(const AttentionParams& p, const Work& work) {
     const int lane = pinned(lane_index());
+    const int lane_key = first_key + accumulator_column(lane, 0), keys_left = work.keys.end - lane_key;
     bool hid = false;
     with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
       for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
         const QueryRow row = work.row(p, Shape::row_of(lane, tile, slot));
-        const char* mask_row = locate(p.mask, work.sequence.batch, row.head, row.token);
-        for_each_in_row(scores[tile], lane, slot, [&](float& score, int key) HRX_INLINE_LAMBDA {
-          const int in_bounds = lesser(first_key + key, work.sequence.kv_len - 1);
-          const float bias = read(mask_row + in_bounds * p.mask.stride_bytes[kMaskKey]);
+        // A running address: one for each element would not fit the registers.
+        const char* address = locate(p.mask, work.sequence.batch, row.head, row.token, lane_key);
+        int previous = 0;
+        for_each_in_row(scores[tile], 0, slot, [&](float& score, int ahead) HRX_INLINE_LAMBDA {
+          address += (ahead - previous) * p.mask.stride_bytes[kMaskKey];
+          previous = ahead;
+          const float bias = ahead < keys_left ? read(address) : kHidden;
           score = add_mask(score, bias);
           hid |= bias == kHidden;
         });
-        schedule_boundary();
       });
     });
     return hid;

@@ -31,11 +31,12 @@ class KeyWalk {
   HRX_DEVICE explicit KeyWalk(const Work& work) : next_key_(work.keys.begin) {}
 
   // Every thread of the workgroup calls this together.
+  template <bool Masked>
   HRX_DEVICE KeyTile next(const AttentionParams& p, const Work& work, Scan& scan) {
     while (next_key_ < work.keys.end) {
       const int first_key = next_key_;
       next_key_ += Keys;
-      if (!p.mask.data) return {first_key, kAllLive >> greater(next_key_ - work.keys.end, 0), false};
+      if (!Masked) return {first_key, kAllLive >> greater(next_key_ - work.keys.end, 0), false};
 
       const u32 in_scan = static_cast<u32>(first_key - work.keys.begin) % kScanKeys;
       if (in_scan == 0) scan_mask(reread(p), work, first_key, scan);

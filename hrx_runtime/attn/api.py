@@ -68,7 +68,7 @@ def sink_rescale(
 ) -> Array:
     """Adds sinks to a sink-free result, in place: `out *= sigmoid(lse - sink)`. Returns `out`.
 
-    Without `lse`, it is recomputed from `q`, `k`, `mask` and `scale`, so this can follow any attention kernel.
+    Without `lse`, it is recomputed from `q`, `k`, `mask` and `scale`, so this can follow any kernel.
     """
     return SINK_RESCALE.call((out, sinks, lse, q, k, mask), (scale,))
 

@@ -1,0 +1,88 @@
+"""The `hrx` command."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+DEFAULT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+DEFAULT_PROMPT = "In one sentence, why is the sky blue?"
+
+
+def _require(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise ValueError(
+            f"{' and '.join(missing)} must be installed for this; the [{extra}] extra brings them"
+        )
+
+
+def _bench(args: argparse.Namespace) -> bool:
+    _require("bench", "torch")
+    from .bench import runner
+
+    return runner.run(runner.select(args.ids), args.json, args.replays)
+
+
+def _demo(args: argparse.Namespace) -> bool:
+    _require("demo", "torch", "transformers")
+    from .demo import generation, replay
+
+    if args.replay:
+        return replay.run(args.replay, args.cache_dtype)
+    models = [args.model] if args.model else DEFAULT_MODELS
+    return generation.run(models, args.prompt, args.tokens, args.cache_dtype, args.save_qkv)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _new_file(text: str) -> Path:
+    """Refused before the work is done, not after."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file name in an existing folder")
+    return path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hrx", description="Tools for the hrx_runtime kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    demo = commands.add_parser(
+        "demo", help="generate text with a pretrained model on these kernels, and check it"
+    )
+    demo.set_defaults(command=_demo)
+    demo.add_argument("--model", help=f"a hub name or a folder (default: {', else '.join(DEFAULT_MODELS)})")
+    demo.add_argument("--prompt", default=DEFAULT_PROMPT)
+    demo.add_argument(
+        "--tokens", type=_positive, default=40, help="the most to generate (default: %(default)s)"
+    )
+    demo.add_argument("--cache-dtype", choices=["float16", "bfloat16"], default="float16")
+    source = demo.add_mutually_exclusive_group()
+    source.add_argument(
+        "--save-qkv", type=_new_file, metavar="FILE", help="also save every layer's q, k and v"
+    )
+    source.add_argument(
+        "--replay", type=Path, metavar="FILE", help="check the kernels on saved q, k and v instead"
+    )
+
+    bench = commands.add_parser("bench", help="time the kernels beside their peers on this GPU")
+    bench.set_defaults(command=_bench)
+    bench.add_argument("ids", nargs="*", metavar="ID", help="rows to run, such as P1 D4 (default: all)")
+    bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results here")
+    bench.add_argument("--replays", type=_positive, default=25, help="for each median (default: %(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 on success, 1 if a check failed and 2 if the command could not run."""
+    args = _parser().parse_args(argv)
+    try:
+        return 0 if args.command(args) else 1
+    except (ValueError, OSError) as error:
+        print(f"hrx: {error}", file=sys.stderr)
+        return 2

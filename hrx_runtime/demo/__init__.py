@@ -1,0 +1,1 @@
+"""`hrx demo`: a pretrained model with every attention call on these kernels. Needs torch and transformers."""

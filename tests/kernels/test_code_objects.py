@@ -1,0 +1,50 @@
+"""What the shipped gfx11 code objects say of themselves."""
+
+import msgpack
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from hrx_runtime import _native
+from hrx_runtime.dispatch.targets import KERNEL_FOLDER, instances
+
+# VOP3P encodings, by their top 16 bits.
+WMMA_OPCODES = {"float16": 0xCC40, "bfloat16": 0xCC41}
+
+
+def read_code_object(architecture, name):
+    with (KERNEL_FOLDER / architecture / f"{name}.hsaco").open("rb") as file:
+        elf = ELFFile(file)
+        (note,) = elf.get_section_by_name(".note").iter_notes()
+        return msgpack.unpackb(note["n_desc"]), np.frombuffer(elf.get_section_by_name(".text").data(), "<u4")
+
+
+@pytest.mark.parametrize("architecture", ["gfx1100", "gfx1151", "gfx11-generic"])
+@pytest.mark.parametrize("instance", instances("gfx11").values(), ids=lambda instance: instance.name)
+def test_code_object(architecture, instance):
+    metadata, code = read_code_object(architecture, instance.name)
+    (kernel,) = metadata["amdhsa.kernels"]
+    assert metadata["amdhsa.target"].endswith(architecture)
+    assert kernel[".name"] == f"hrx_{instance.name}"
+    assert (kernel[".wavefront_size"], kernel[".max_flat_workgroup_size"]) == (32, instance.threads)
+    assert (kernel[".private_segment_fixed_size"], kernel[".vgpr_spill_count"]) == (0, 0)
+    assert not kernel[".uses_dynamic_stack"]
+    assert kernel[".group_segment_fixed_size"] <= 64 << 10
+
+    params = kernel[".args"][0]
+    assert (params[".offset"], params[".value_kind"]) == (0, "by_value")
+    assert params[".size"] in {size for size, _ in _native.layouts().values()}
+
+    if instance.group.startswith(("attention_prefill", "attention_decode")):
+        counts = {element: np.count_nonzero(code >> 16 == opcode) for element, opcode in WMMA_OPCODES.items()}
+        assert counts.pop(instance.element) >= 8
+        assert not any(counts.values())
+
+
+@pytest.mark.parametrize("struct", _native.layouts())
+def test_every_field_of_an_argument_struct_is_listed(struct):
+    size, fields = _native.layouts()[struct]
+    end = 0
+    for offset, field_size in [*sorted(fields.values()), (size, 0)]:
+        assert offset in (end, -(-end // 8) * 8)
+        end = offset + field_size
