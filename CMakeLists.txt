@@ -23,9 +23,10 @@ find_package(Threads REQUIRED)
 add_library(hrx_launcher STATIC csrc/overlap.cpp csrc/driver_cuda.cpp csrc/driver_hip.cpp csrc/driver_sim.cpp)
 target_link_libraries(hrx_launcher PUBLIC ${CMAKE_DL_LIBS})
 
+file(GLOB layout_sources CONFIGURE_DEPENDS csrc/layouts/*.cpp)
 pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/dispatcher.cpp csrc/dlpack.cpp csrc/launch.cpp
-                    csrc/layouts.cpp csrc/operand.cpp csrc/plan.cpp)
-set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+                    csrc/layouts.cpp csrc/operand.cpp csrc/plan.cpp ${layout_sources})
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE hrx_launcher)
 install(TARGETS _native DESTINATION hrx_runtime)
 

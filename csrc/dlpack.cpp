@@ -4,7 +4,7 @@ namespace hrx {
 namespace {
 
 // The DLPack 1.x ABI.
-enum TypeCode : u8 { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6 };
+enum TypeCode : u8 { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kFloat8E4M3 = 10 };
 enum DeviceType : int { kCudaHost = 3, kRocmHost = 11, kCudaManaged = 13 };
 constexpr u64 kReadOnly = 1, kCopied = 2;
 
@@ -48,9 +48,10 @@ DType dtype_of(const DLTensor& tensor) {
   constexpr struct {
     u8 code, bits;
     DType dtype;
-  } kTypes[] = {{kFloat, 16, DType::float16}, {kBFloat, 16, DType::bfloat16}, {kFloat, 32, DType::float32},
-                {kFloat, 64, DType::float64}, {kInt, 32, DType::int32},       {kInt, 64, DType::int64},
-                {kBool, 8, DType::boolean},   {kUInt, 8, DType::uint8}};
+  } kTypes[] = {
+      {kFloat, 16, DType::float16}, {kBFloat, 16, DType::bfloat16}, {kFloat, 32, DType::float32},
+      {kFloat, 64, DType::float64}, {kInt, 32, DType::int32},       {kInt, 64, DType::int64},
+      {kBool, 8, DType::boolean},   {kUInt, 8, DType::uint8},       {kFloat8E4M3, 8, DType::float8_e4m3fn}};
   for (const auto& type : kTypes) {
     if (type.code == tensor.type_code && type.bits == tensor.bits && tensor.lanes == 1) return type.dtype;
   }

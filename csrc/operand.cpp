@@ -17,8 +17,8 @@
 namespace hrx {
 namespace {
 
-constexpr std::string_view kDTypeNames[] = {"float16", "bfloat16", "float32", "float64",
-                                            "int32",   "int64",    "bool",    "uint8"};
+constexpr std::string_view kDTypeNames[] = {"float16", "bfloat16", "float32", "float64",      "int32",
+                                            "int64",   "bool",     "uint8",   "float8_e4m3fn"};
 static_assert(std::size(kDTypeNames) == static_cast<int>(DType::other));
 
 py::object call_method(py::handle object, py::handle name) {

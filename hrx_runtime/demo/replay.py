@@ -81,7 +81,8 @@ def run(path: Path, cache_dtype: str) -> bool:
     close = all(error < NMSE_BOUNDS[cache_dtype] for error in our_errors)
     print(f"{len(layers)} layers of {tokens} tokens in {cache_dtype}\n{clean.summary()}")
     print(
-        f"NMSE against float64 in the worst layer: {max(our_errors):.1e}, stock attention {max(stock_errors):.1e} "
+        f"NMSE against float64 in the worst layer: {max(our_errors):.1e}, "
+        f"stock attention {max(stock_errors):.1e} "
         f"({'within' if close else 'PAST'} the bound of {NMSE_BOUNDS[cache_dtype]:g})"
     )
     print(f"Results with the unused cache filled with NaN: {'bit-identical' if inert else 'DIFFERENT'}")

@@ -14,6 +14,7 @@ ELEMENT_BYTES = {
     "int64": 8,
     "bool": 1,
     "uint8": 1,
+    "float8_e4m3fn": 1,
 }
 VECTOR_BYTES = 16
 

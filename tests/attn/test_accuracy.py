@@ -48,10 +48,19 @@ def test_fully_masked_row_is_positive_zero(backend, rng, dtype, q_len):
 @pytest.mark.parametrize(
     ("d", "dv", "kernel"),
     [
-        (8, 8, "d64"), (64, 64, "d64"), (96, 96, "d128"), (128, 128, "d128"), (64, 128, "d128"), (192, 128, "d256"),
-        (256, 256, "d256"), (1, 1, "general"), (100, 37, "general"), (576, 512, "general"), (5, 576, "general"),
+        (8, 8, "d64"),
+        (64, 64, "d64"),
+        (96, 96, "d128"),
+        (128, 128, "d128"),
+        (64, 128, "d128"),
+        (192, 128, "d256"),
+        (256, 256, "d256"),
+        (1, 1, "general"),
+        (100, 37, "general"),
+        (576, 512, "general"),
+        (5, 576, "general"),
     ],
-)  # fmt: skip
+)
 def test_head_sizes(backend, rng, dtype, q_len, d, dv, kernel):
     q, k, v = random_qkv(rng, q_len, 200, heads=(4, 2), d=d, dv=dv, dtype=dtype)
     assert kernel in backend.explain(hrx.attention, q, k, v).kernels[0]
