@@ -81,17 +81,16 @@ def merge_attention(
 
     `outs` and `lses` are each a list of arrays, or one array with the parts along its first axis.
     """
-    merged: tuple[Array, Array]
     if isinstance(outs, list | tuple) or isinstance(lses, list | tuple):
         outs, lses = _parts("outs", outs), _parts("lses", lses)
         if len(outs) != len(lses) or not outs:
             raise ValueError(
                 f"outs has {len(outs)} parts, lses {len(lses)}; equal, non-zero counts are wanted"
             )
-        merged = merge_operation(len(outs)).call((*outs, *lses, sinks), ())
+        out, lse = merge_operation(len(outs)).call((*outs, *lses, sinks), ())
     else:
-        merged = merge_operation(None).call((outs, lses, sinks), ())
-    return merged
+        out, lse = merge_operation(None).call((outs, lses, sinks), ())
+    return out, lse
 
 
 def _parts(name: str, parts: Sequence[Array] | Array) -> list[Array]:

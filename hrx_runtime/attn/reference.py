@@ -46,7 +46,7 @@ def attention_reference(
 
     def by_query_head(cache: NDArray[Any]) -> Floats:
         heads_first = np.repeat(cache.astype(np.float64).transpose(0, 2, 1, 3), ratio, axis=1)
-        return np.where(visible.any(axis=2)[..., None], heads_first, 0)
+        return np.where(np.expand_dims(visible.any(axis=2), 3), heads_first, 0)
 
     scores = q.astype(np.float64).transpose(0, 2, 1, 3) @ by_query_head(k).swapaxes(2, 3)
     scores = rounded(scores * (d**-0.5 if scale is None else scale))

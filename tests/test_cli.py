@@ -1,0 +1,107 @@
+"""`hrx demo` and `hrx bench`, as a user runs them."""
+
+import json
+import re
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from support import needs_gpu
+
+from hrx_runtime import explain
+from hrx_runtime.cli import main
+from hrx_runtime.demo import cache
+
+PROMPT = " ".join(f"w{index}" for index in range(20))
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=256,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=64,
+        initializer_range=0.1,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{index}": index for index in range(50)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return ["demo", "--model", str(folder), "--prompt", PROMPT, "--tokens", "4"]
+
+
+def test_demo_with_the_pretrained_model(capsys):
+    """Downloads the model on first use."""
+    assert main(["demo", "--tokens", "8"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"attention_decode_d64_float16 x \d+", shown)
+    assert float(re.search(r"mean (\S+),", shown)[1]) < 1e-4
+    assert "NaN: bit-identical" in shown
+
+
+def test_demo_saves_and_replays(backend, small_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: backend.on_gpu)
+    saved = tmp_path / "qkv.safetensors"
+    assert main([*small_model, "--save-qkv", str(saved)]) == 0
+    shown = capsys.readouterr().out
+    assert "attention_prefill_d64_float16 x 2, attention_decode_d64_float16 x 6" in shown
+    assert ("Ran on simulator" in shown) != backend.on_gpu
+    assert main(["demo", "--replay", str(saved), "--cache-dtype", "bfloat16"]) == 0
+    assert "2 layers of 23 tokens in bfloat16" in capsys.readouterr().out
+
+    saved.write_bytes(saved.read_bytes()[:-9])
+    assert main(["demo", "--replay", str(saved)]) == 2
+    assert "not a whole file" in capsys.readouterr().err
+
+
+def test_demo_fails_when_attention_reads_the_unused_cache(small_model, monkeypatch, capsys):
+    attention = cache.attention
+    monkeypatch.setattr(cache, "explain", lambda _, *args, **kwargs: explain(attention, *args, **kwargs))
+    monkeypatch.setattr(
+        cache, "attention", lambda *args, **kwargs: attention(*args, **kwargs | {"kv_lens": None})
+    )
+    assert main(small_model) == 1
+    shown = capsys.readouterr().out
+    assert "PAST the bound" in shown
+    assert "DIFFERENT" in shown
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--tokens", "45"], "at most 64"),
+        (["--prompt", ""], "the prompt has 0 tokens"),
+        (["--model", "/"], "could not load /"),
+    ],
+)
+def test_demo_refusals(small_model, options, message, capsys):
+    assert main(small_model + options) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_bench_refusals(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "p1"]) == 2
+    assert "needs a GPU" in capsys.readouterr().err
+    assert main(["bench", "Z9"]) == 2
+    assert "no benchmark Z9; choose from P1" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["bench", "--json", str(tmp_path / "missing" / "results.json")])
+    assert "existing folder" in capsys.readouterr().err
+
+
+@needs_gpu
+def test_bench_reports_ratios_on_the_gpu(tmp_path):
+    assert main(["bench", "D4", "--json", str(tmp_path / "results.json")]) == 0
+    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert row["ratios"]["FA2"] == row["peers"]["FA2"]["microseconds"] / row["ours"]["microseconds"]
+    assert 0 < row["ours"]["error"] < 1e-4
