@@ -114,6 +114,8 @@ std::string Dispatcher::signature(const std::vector<Operand>& operands, bool any
     append(key, operand.dtype, operand.device, operand.writable, static_cast<char>(operand.rank),
            static_cast<char>(operand.alignment_bytes()));
 
+    if (parameters_[i].may_view >= 0) append(key, operand.data == operands[parameters_[i].may_view].data);
+
     int growing = any_length && parameters_[i].growing_axis ? operand.rank + parameters_[i].growing_axis : -1;
     if (growing >= 0 && length < 0) length = operand.shape[growing];
     if (growing >= 0 && (operand.shape[growing] != length || length < 2)) growing = -1;

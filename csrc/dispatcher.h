@@ -11,6 +11,8 @@ struct Parameter {
   std::string name;
   // The axis, counted from the end, that grows from call to call (the keys of a cache); 0 for none.
   int growing_axis;
+  // Another argument; plans may depend on whether the two start at one address. -1 for none.
+  int may_view;
 };
 
 class Dispatcher {

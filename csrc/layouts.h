@@ -22,9 +22,8 @@ struct Layout {
 };
 
 // By the struct's name.
-const std::map<std::string, Layout>& layouts();
 inline std::map<std::string, Layout>& declared_layouts() {
-  static std::map<std::string, Layout> all = layouts();
+  static std::map<std::string, Layout> all;
   return all;
 }
 

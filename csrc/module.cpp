@@ -29,6 +29,7 @@ void bind_operands(py::module_& module) {
                              [](const Operand& self) {
                                return std::pair(static_cast<int>(self.device.platform), self.device.index);
                              })
+      .def_property_readonly("address", [](const Operand& self) { return reinterpret_cast<u64>(self.data); })
       .def_readonly("writable", &Operand::writable);
   module.def("framework_name", [](py::handle array) { return name_of(framework_of(array)); });
   module.def("relabel_as_bfloat16", relabel_as_bfloat16);
@@ -86,7 +87,7 @@ void bind_plans(py::module_& module) {
            "driver"_a, "current_stream"_a, "allocate_workspace"_a, "workspace_bytes"_a, "buffers"_a,
            "launches"_a, "aliases"_a, "hooks"_a, "costly_hooks"_a, "results"_a, "wrap_result"_a,
            "any_length"_a);
-  py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int>());
+  py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int, int>());
   py::class_<Dispatcher>(module, "Dispatcher")
       .def(py::init<std::vector<Parameter>, py::object, py::object>())
       .def("call", &Dispatcher::call)
@@ -104,5 +105,7 @@ PYBIND11_MODULE(_native, module) {
   hrx::bind_drivers(module);
   hrx::bind_plans(module);
   module.def("attention_split_limit", hrx::attention::split_limit);
+  module.def("attention_row_tiles", hrx::attention::row_tiles);
+  module.attr("PREFILL_ROWS") = hrx::attention::kPrefillRows;
   module.attr("MERGE_STACKS") = hrx::attention::kMergeStacks;
 }

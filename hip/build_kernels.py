@@ -19,7 +19,13 @@ def read_instances() -> dict[str, dict[str, Any]]:
     """Kernel name to its header, template, element type and each family's constants."""
     instances = {}
     table = "\n".join(path.read_text() for path in sorted(HIP_FOLDER.rglob("instances.toml")))
-    for name, entry in tomllib.loads(table).items():
+    entries = tomllib.loads(table)
+    for name, own in entries.items():
+        base = entries[own["like"]] if "like" in own else {}
+        shapes = {family: base.get(family, {}) | own.get(family, {}) for family in FAMILIES}
+        entry = entries[name] = base | own | shapes
+        if name.startswith("_"):
+            continue
         shared = {key: value for key, value in entry.items() if isinstance(value, int)}
         for element in entry.get("elements", [None]):
             instances[f"{name}_{element}" if element else name] = {
@@ -27,7 +33,7 @@ def read_instances() -> dict[str, dict[str, Any]]:
                 "header": entry["header"],
                 "template": entry["template"],
                 "element": element,
-                **{family: shared | entry.get(family, {}) for family in FAMILIES},
+                **{family: shared | shapes[family] for family in FAMILIES},
             }
     return instances
 

@@ -13,6 +13,7 @@ import hrx_runtime as hrx
 from hrx_runtime.attn.reference import NMSE_BOUNDS, attention_reference, nmse
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 
@@ -58,6 +59,11 @@ class _Mirror:
             return [self.put(item) for item in value]
         if not isinstance(value, np.ndarray):
             return value
+        if value.dtype == FLOAT8:  # which CuPy lacks
+            self.views.append(
+                (torch.from_dlpack(self.put(value.view(np.uint8))).view(torch.float8_e4m3fn), value)
+            )
+            return self.views[-1][0]
         if value.size == 0:
             return self.cupy.empty(value.shape, value.dtype)
         root = owner = value
@@ -109,6 +115,7 @@ def assert_same_bits(actual, expected):
 def assert_accurate(backend, q, k, v, **options):
     """The accuracy promise: the NMSE bound, and for 16 bits at most twice plain attention's error."""
     out, lse = backend.attention(q, k, v, return_lse=True, **options)
+    options.pop("max_visible", None)
     expected, expected_lse = attention_reference(q, k, v, **options)
     assert (out.dtype, out.shape, lse.dtype) == (q.dtype, expected.shape, FLOAT32)
     narrowest = max((q.dtype, k.dtype, v.dtype), key=lambda dtype: ml_dtypes.finfo(dtype).eps)

@@ -6,7 +6,9 @@
 //   multiply_add    C += A * B^T
 //   RowTile         LDS whose rows are the rows of an operand (Q, K)
 //   ColumnTile      LDS whose columns are the rows of an operand (V)
-//   TileCopy        global memory to either tile, in flight between start() and finish()
+//   DualTile        LDS that is both (MLA)
+//   TileCopy        global memory to any tile, in flight between start() and finish()
+//   RegisterStage   the same, with a conversion on the way
 #pragma once
 
 #if defined(__CUDACC__)

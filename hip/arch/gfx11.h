@@ -12,7 +12,7 @@
 #include "arch/gfx11_intrinsics.h"
 #endif
 
-#include "arch/base.h"
+#include "arch/register_stage.h"
 
 namespace hrx {
 
@@ -92,9 +92,13 @@ HRX_DEVICE Operand join_chunks(const Chunk low, const Chunk high) {
 // Chunk-major, so that a half-wave reads 256 adjacent bytes. The spare chunk spreads writes over the banks.
 template <int Rows, int Columns>
 struct RowTile {
+  static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 1;
   Chunk chunks[Columns / kChunkSize][Rows + 1];
 
   HRX_DEVICE Chunk& chunk(int row, int index) { return chunks[index][row / 16 * 16 + lane_of_row(row)]; }
+  HRX_DEVICE void store(int row, int index, const Chunk (&rows)[1]) {
+    copy_chunk(chunk(row, index), rows[0]);
+  }
 
   HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
     const int slot = first_row + lane_index() % 16;
@@ -109,10 +113,18 @@ struct RowTile {
 // Held transposed: a chunk is 8 rows of one column. The two spare chunks spread writes over the banks.
 template <int Rows, int Columns>
 struct ColumnTile {
+  static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 2;
   Chunk chunks[Rows / kChunkSize][Columns / 16][16 + 2];
 
   HRX_DEVICE u32& row_pair(int pair, int column) {
     return chunks[pair / 4][column / 16][lane_of_row(column)].word[pair % 4];
+  }
+  HRX_DEVICE void store(int pair, int index, const Chunk (&rows)[2]) {
+    HRX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      row_pair(pair, index * kChunkSize + 2 * i) = low_halves(rows[0].word[i], rows[1].word[i]);
+      row_pair(pair, index * kChunkSize + 2 * i + 1) = high_halves(rows[0].word[i], rows[1].word[i]);
+    }
   }
 
   HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
@@ -122,69 +134,43 @@ struct ColumnTile {
   }
 };
 
-// gfx11 has no asynchronous copy to LDS, so a tile waits in registers. A thread takes RowsTogether
-// adjacent rows at a time.
-template <int Rows, int Columns, int Threads, int RowsTogether>
-struct RegisterStage {
-  using Layout = CopyLayout<Rows / RowsTogether, Columns / kChunkSize, Threads>;
-  Chunk held[Layout::kRowPasses][Layout::kChunkPasses][RowsTogether];
-
-  // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
-  template <class Tile, class Source>
-  HRX_DEVICE void start(Tile&, const Source& source, int live_chunks) {
-    HRX_UNROLL
-    for (int pass = 0; pass < Layout::kRowPasses; ++pass) {
-      HRX_UNROLL
-      for (int r = 0; r < RowsTogether; ++r) {
-        const SourceRow row =
-            source(Layout::first_row() * RowsTogether, pass * Layout::kRowStep * RowsTogether + r);
-        HRX_UNROLL
-        for (int c = 0; c < Layout::kChunkPasses; ++c) {
-          const int chunk = Layout::first_chunk() + c * Layout::kChunkStep;
-          copy_chunk(held[pass][c][r], {});
-          if (row.live && chunk < live_chunks) {
-            copy_chunk(held[pass][c][r], *reinterpret_cast<const Chunk*>(row.address + chunk * kChunkBytes));
-          }
-        }
-      }
-    }
-  }
-
-  template <class Store>
-  HRX_DEVICE void for_each_held(const Store& store) const {
-    HRX_UNROLL
-    for (int pass = 0; pass < Layout::kRowPasses; ++pass) {
-      HRX_UNROLL
-      for (int c = 0; c < Layout::kChunkPasses; ++c) {
-        const int chunk = Layout::first_chunk() + c * Layout::kChunkStep;
-        if (Layout::in_tile(chunk))
-          store(Layout::first_row() + pass * Layout::kRowStep, chunk, held[pass][c]);
-      }
-    }
-  }
-};
+// gfx11 has no asynchronous copy to LDS.
+constexpr bool kCopiesWaitInRegisters = true;
 
 template <class Tile, int Threads>
-struct TileCopy;
+struct TileCopy {
+  RegisterStage<Tile, Threads, Chunk> stage;
 
-template <int Rows, int Columns, int Threads>
-struct TileCopy<RowTile<Rows, Columns>, Threads> : RegisterStage<Rows, Columns, Threads, 1> {
-  HRX_DEVICE void finish(RowTile<Rows, Columns>& tile) const {
-    this->for_each_held([&](int row, int chunk, const Chunk(&rows)[1])
-                            HRX_INLINE_LAMBDA { copy_chunk(tile.chunk(row, chunk), rows[0]); });
+  // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
+  template <class Source>
+  HRX_DEVICE void start(Tile&, const Source& source, int live_chunks) {
+    stage.start(source, live_chunks, [](Chunk& held, const char* row, int chunk) HRX_INLINE_LAMBDA {
+      copy_chunk(held, *reinterpret_cast<const Chunk*>(row + chunk * kChunkBytes));
+    });
+  }
+
+  HRX_DEVICE void finish(Tile& tile) const {
+    stage.finish(tile, [](Chunk& to, const Chunk& held, int) HRX_INLINE_LAMBDA { copy_chunk(to, held); });
   }
 };
 
-template <int Rows, int Columns, int Threads>
-struct TileCopy<ColumnTile<Rows, Columns>, Threads> : RegisterStage<Rows, Columns, Threads, 2> {
-  HRX_DEVICE void finish(ColumnTile<Rows, Columns>& tile) const {
-    this->for_each_held([&](int pair, int chunk, const Chunk(&rows)[2]) HRX_INLINE_LAMBDA {
-      HRX_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        tile.row_pair(pair, chunk * kChunkSize + 2 * i) = low_halves(rows[0].word[i], rows[1].word[i]);
-        tile.row_pair(pair, chunk * kChunkSize + 2 * i + 1) = high_halves(rows[0].word[i], rows[1].word[i]);
-      }
-    });
+// Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V). They are read
+// from memory once and held in LDS twice.
+template <int Rows, int Columns, int Transposed>
+struct DualTile {
+  static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 2;
+  RowTile<Rows, Columns> rows;
+  ColumnTile<Rows, Transposed> transposed;
+
+  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+    return rows.right_operand(first_row, first_column);
+  }
+  HRX_DEVICE const ColumnTile<Rows, Transposed>& columns() const { return transposed; }
+
+  HRX_DEVICE void store(int pair, int chunk, const Chunk (&pair_rows)[2]) {
+    copy_chunk(rows.chunk(2 * pair, chunk), pair_rows[0]);
+    copy_chunk(rows.chunk(2 * pair + 1, chunk), pair_rows[1]);
+    if (chunk < Transposed / kChunkSize) transposed.store(pair, chunk, pair_rows);
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include "arch/nvidia_intrinsics.h"
 
-#include "arch/base.h"
+#include "arch/register_stage.h"
 
 namespace hrx {
 
@@ -54,9 +54,11 @@ template <int Rows, int Columns>
 struct alignas(128) SwizzledTile {
   static constexpr int kRows = Rows;
   static constexpr int kChunks = Columns / kChunkSize;
+  static constexpr int kRowsTogether = 1;
   Chunk chunks[Rows][kChunks];
 
   HRX_DEVICE Chunk& chunk(int row, int index) { return chunks[row][index ^ row % 8]; }
+  HRX_DEVICE void store(int row, int index, const Chunk (&rows)[1]) { chunk(row, index) = rows[0]; }
 
   // `row` (0 to 15) and `half` (0 or 1) say which chunk of the 16x16 tile this lane points to.
   template <bool Transposed>
@@ -90,6 +92,16 @@ struct ColumnTile : SwizzledTile<Rows, Columns> {
     return this->template load<true>(first_row, first_column, lane % 16, lane / 16);
   }
 };
+
+// Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V).
+template <int Rows, int Columns, int Transposed>
+struct DualTile : RowTile<Rows, Columns> {
+  HRX_DEVICE const ColumnTile<Rows, Columns>& columns() const {
+    return reinterpret_cast<const ColumnTile<Rows, Columns>&>(*this);
+  }
+};
+
+constexpr bool kCopiesWaitInRegisters = false;
 
 template <class Tile, int Threads>
 struct TileCopy {

@@ -7,44 +7,100 @@
 namespace hrx::attention {
 
 // Weights are rounded to 16 bits, so a mean of values at the limit of float16 can pass it by a hair.
-HRX_DEVICE float keep_representable(float x, DType dtype) {
+HRX_DEVICE Run keep_representable(Run run, DType dtype) {
   const float limit = dtype == DType::float16 ? 65504.f : 3.3895314e38f;
-  const bool barely_past = magnitude(x) > limit && magnitude(x) - limit < limit / 256;
-  return barely_past && dtype != DType::float32 ? (x < 0 ? -limit : limit) : x;
+  HRX_UNROLL
+  for (float& x : run.value) {
+    const bool barely_past = magnitude(x) > limit && magnitude(x) - limit < limit / 256;
+    if (barely_past && dtype != DType::float32) x = x < 0 ? -limit : limit;
+  }
+  return run;
 }
 
-// Records the row's LSE if `records`, and returns the factor by which the sink shrinks its mean.
-template <class Params>
-HRX_DEVICE float finish_row(const Params& p, int batch, QueryRow row, SoftmaxState state, SoftmaxState sink,
-                            bool records) {
+// Records the row's LSE, unless `lse` is null, and returns the factor by which the sink shrinks its mean.
+HRX_DEVICE float finish_row(SoftmaxState state, SoftmaxState sink, char* lse) {
   const SoftmaxState whole = state.joined(sink);
-  if (records && p.lse.data) at<float>(locate(p.lse, batch, row.token, row.head)) = whole.log_sum_exp();
+  if (lse) at<float>(lse) = whole.log_sum_exp();
   return state.share_of(whole);
 }
 
-template <class Params>
-HRX_DEVICE void store_result(const Params& p, int batch, QueryRow row, int channel, Run result) {
+// ggml's q8_1: a float16 scale, the float16 sum of the quantised values, then 32 signed bytes.
+// Four adjacent lanes hold one block.
+HRX_DEVICE void store_q8_1(const Tensor<4>& blocks, char* row, int channel, const Run& run, bool stores) {
+  constexpr int kBlockBytes = 36, kLanes = kBlockChannels / kChunkSize;
+  float largest = 0, sum = 0;
   HRX_UNROLL
-  for (float& x : result.value) x = keep_representable(x, p.out.dtype);
-  store_run(p.out, locate(p.out, batch, row.token, row.head), channel, result);
+  for (float x : run.value) largest = max_number(largest, magnitude(x));
+  const float scale = lanes_max<kLanes>(largest) / 127, inverse = scale != 0 ? 1 / scale : 0;
+  u32 words[2] = {};
+  HRX_UNROLL
+  for (int i = 0; i < kChunkSize; ++i) {
+    const float steps = run.value[i] * inverse;  // halves round away from zero
+    const int level =
+        magnitude(steps) < 128 ? static_cast<int>(steps + (steps < 0 ? -0.49999997f : 0.49999997f)) : 0;
+    words[i / 4] |= static_cast<u32>(level & 0xff) << i % 4 * 8;
+    sum += level;
+  }
+  const u32 header = float_to_float16(scale) | u32{float_to_float16(lanes_sum<kLanes>(sum) * scale)} << 16;
+  if (!stores) return;
+
+  const i64 byte_stride_bytes = blocks.stride_bytes[kChannel];
+  const auto store_word = [&](int byte, u32 word) HRX_INLINE_LAMBDA {
+    char* address = row + (channel / kBlockChannels * kBlockBytes + byte) * byte_stride_bytes;
+    if (byte_stride_bytes == 1 && reinterpret_cast<u64>(address) % 4 == 0) {
+      at<u32>(address) = word;
+      return;
+    }
+    HRX_NO_UNROLL
+    for (int i = 0; i < 4; ++i) at<u8>(address + i * byte_stride_bytes) = word >> 8 * i;
+  };
+  const int in_block = channel % kBlockChannels;
+  if (in_block == 0) store_word(0, header);
+  store_word(4 + in_block, words[0]);
+  store_word(8 + in_block, words[1]);
+}
+
+// The final result: V's scale, the gate, then the Q8 copy of exactly what `out` receives. Every lane of the
+// wave calls this together, with adjacent runs in adjacent lanes; only those that `store` write.
+HRX_DEVICE void store_result(const AttentionParams& p, const Sequence& sequence, QueryRow row, int channel,
+                             Run result, bool stores) {
+  if (stores) {
+    HRX_UNROLL
+    for (float& x : result.value) x = fused(x, p.v_scale, 0);  // adding +0 keeps an empty row +0
+    if (p.gate.data) {
+      const Run gate = load_run(p.gate, sequence.locate_row(p.gate, row), channel);
+      HRX_UNROLL
+      for (int i = 0; i < kChunkSize; ++i) result.value[i] *= sigmoid(gate.value[i]);
+    }
+    result = keep_representable(result, p.out.dtype);
+    store_run(p.out, sequence.locate_row(p.out, row), channel, result);
+  }
+  if (p.out_q8.data) {
+    if (p.out.dtype != DType::float32) result = widen(narrow(result, p.out.dtype), p.out.dtype);
+    store_q8_1(p.out_q8, sequence.locate_row(p.out_q8, row), channel, result, stores);
+  }
 }
 
 // A workgroup's state goes to the final LSE or, if it saw one split of several, to the merge.
 // Returns the factor for the row's mean.
 HRX_DEVICE float emit_state(const AttentionParams& p, const Work& work, QueryRow row, SoftmaxState state) {
-  const int batch = work.sequence.batch;
-  if (work.split < 0) return finish_row(p, batch, row, state, sink_state(p.sinks, row.head), true);
-  at<SoftmaxState>(locate(p.split_states, batch, row.token, row.head, work.split)) = state;
+  if (work.split < 0) {
+    return finish_row(state, sink_state(p.sinks, row.head),
+                      p.lse.data ? work.sequence.locate_row(p.lse, row) : nullptr);
+  }
+  at<SoftmaxState>(locate_split(p, p.split_states, work.sequence, row, work.token_stride_slots, work.split)) =
+      state;
   return 1;
 }
 
+// Called as store_result is.
 HRX_DEVICE void emit_run(const AttentionParams& p, const Work& work, QueryRow row, int channel,
-                         const Run& run) {
-  const int batch = work.sequence.batch;
+                         const Run& run, bool stores) {
   if (work.split < 0) {
-    store_result(p, batch, row, channel, run);
-  } else {
-    store_aligned_floats(locate(p.split_means, batch, row.token, row.head, work.split, channel), run);
+    store_result(p, work.sequence, row, channel, run, stores);
+  } else if (stores) {
+    char* means = locate_split(p, p.split_means, work.sequence, row, work.token_stride_slots, work.split);
+    store_aligned_floats(means + channel * sizeof(float), run);
   }
 }
 

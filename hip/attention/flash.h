@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/flash_output.h"
+#include "attention/flash_queries.h"
 #include "attention/flash_scores.h"
 #include "attention/flash_staging.h"
 
@@ -14,7 +15,7 @@ class Flash {
   using Scores = typename Shape::Scores;
   using Walk = KeyWalk<Shape::kKeys, Shape::kThreads>;
   using QueryTile = typename QueryStage<Shape>::Tile;
-  using KeyValueTiles = typename KeyValueStage<Shape>::Tiles;
+  using Tiles = KeyValueTiles<Shape>;
 
   template <bool Wanted, class T>
   struct Optional {
@@ -31,7 +32,7 @@ class Flash {
 
   struct Shared {
     union {
-      KeyValueTiles stages[2];
+      Tiles stages[Shape::kStages];
       Optional<Shape::kQueryInRegisters, QueryTile> passing_query;
       FlashOutput<Shape> output;
     };
@@ -42,8 +43,11 @@ class Flash {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    // Two copies, so that the mask's registers do not crowd the loop that has none.
-    if (p.mask.data) {
+    // Two copies, so that the scan's registers do not crowd the loop that has none. Where staging outweighs
+    // the scan anyway, one is enough.
+    if constexpr (Shape::kQuantized || Shape::kStages == 1 || Shape::kValuesInKeys) {
+      run_with<true>(p, shared);
+    } else if (needs_scan(p)) {
       run_with<true>(p, shared);
     } else {
       run_with<false>(reread(p), shared);
@@ -51,13 +55,13 @@ class Flash {
   }
 
  private:
-  template <bool Masked>
+  template <bool Scanned>
   static HRX_DEVICE void run_with(const Params& p, Shared& shared) {
     const Work work = find_work<Shape::kRows>(p);
     if (work.rows <= 0) return;
     Flash wave(p, work, shared);
     wave.load_queries();
-    wave.template attend_to_all<Masked>();
+    wave.template attend_to_all<Scanned>();
     shared.output.write(reread(p), work, wave.softmax_);
   }
 
@@ -71,13 +75,14 @@ class Flash {
     const int last_token = work.row(p, Shape::first_row() + Shape::kWaveRows - 1).token;
     some_rows_see_ = work.sequence.window(p, first_token, last_token);
     all_rows_see_ = work.sequence.window(p, last_token, first_token);
-    all_rows_see_.end = lesser(all_rows_see_.end, work.keys.end);
+    all_rows_see_.end = lesser(all_rows_see_.end, work.slots.range.end);
+    if (Shape::kTakesLists && work.slots.list) some_rows_see_ = work.slots.range;
     if (Shape::first_row() >= work.rows) some_rows_see_ = {};
   }
 
   HRX_DEVICE Operand query_operand(const QueryTile& tile, int row_tile, int step) const {
     return tile.left_operand(Shape::first_row() + row_tile * kTileSize,
-                             Shape::first_channel() + step * kTileSize);
+                             Shape::first_depth() + step * kTileSize);
   }
 
   HRX_DEVICE void load_queries() {
@@ -87,7 +92,7 @@ class Flash {
       HRX_UNROLL
       for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
         HRX_UNROLL
-        for (int step = 0; step < Shape::kChannelTiles; ++step) {
+        for (int step = 0; step < Shape::kDepthTiles; ++step) {
           queries_.value[tile][step] = query_operand(shared_.passing_query.value, tile, step);
         }
       }
@@ -98,26 +103,35 @@ class Flash {
   }
 
   // The next tile is in flight while the current one is worked on.
-  template <bool Masked>
+  template <bool Scanned>
   HRX_DEVICE void attend_to_all() {
+    constexpr bool kStartsEarly = Shape::kStages > 1 || kCopiesWaitInRegisters;
     Walk walk(work_);
     KeyValueStage<Shape> stage(p_, work_);
     KeyTile current = {};
     int buffer = 0;
     do {
-      const KeyTile next = walk.template next<Masked>(p_, work_, shared_.scan);
-      if (next.live) stage.start(p_, next, shared_.stages[buffer ^ 1]);
-      if (current.live) attend<Masked>(current, shared_.stages[buffer]);
-      if (next.live) stage.finish(shared_.stages[buffer ^ 1]);
+      const KeyTile next = walk.template next<Scanned>(p_, work_, shared_.scan);
+      const int next_buffer = (buffer ^ 1) % Shape::kStages;
+      const auto start = [&]() HRX_INLINE_LAMBDA {
+        if (next.live)
+          stage.template start<Scanned>(p_, next, Walk::places(work_, shared_.scan, next),
+                                        shared_.stages[next_buffer]);
+      };
+      if (kStartsEarly) start();
+      if (current.live) attend<Scanned>(current, shared_.stages[buffer]);
+      if (Shape::kStages == 1) barrier();
+      if (!kStartsEarly) start();
+      if (next.live) stage.finish(p_, shared_.stages[next_buffer]);
       publish_copies();
       current = next;
-      buffer ^= 1;
+      buffer = next_buffer;
     } while (current.live);
   }
 
-  template <bool Masked>
-  HRX_DEVICE void attend(const KeyTile& tile, const KeyValueTiles& tiles) {
-    const int first_key = tile.first_key + Shape::first_key();
+  template <bool Scanned>
+  HRX_DEVICE void attend(const KeyTile& tile, const Tiles& tiles) {
+    const int first_key = tile.first_slot + Shape::first_key();
     // Waves that share channels meet at a barrier, so none of them may leave early.
     if (Shape::kChannelWaves == 1 && !some_rows_see_.meets(first_key, Shape::kWaveKeys)) return;
 
@@ -125,25 +139,28 @@ class Flash {
     multiply_keys(scores, tiles);
     if constexpr (Shape::kChannelWaves > 1) add_other_channels(scores);
 
-    ScoreTile<Shape> score_tile{scores, first_key};
+    constexpr bool kListed = Scanned && Shape::kTakesLists;
+    ScoreTile<Shape, kListed> score_tile{scores, first_key};
     if (!unscaled_) score_tile.scale_and_bias(reread(p_), work_, shared_.row_scales);
-    const bool mask_hid = Masked && tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
-    const bool window_hides = !all_rows_see_.covers(first_key, Shape::kWaveKeys);
+    const bool mask_hid = Scanned && tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
+    const bool listed = kListed && work_.slots.list;
+    if (listed && tile.live != Walk::kAllLive) score_tile.hide_dead_slots(tile.live >> Shape::first_key());
+    const bool window_hides = !listed && !all_rows_see_.covers(first_key, Shape::kWaveKeys);
     if (window_hides) score_tile.apply_window(reread(p_), work_);
 
     softmax_.weigh(scores);
     // Two ifs that the compiler cannot join: for an if-else it keeps a second copy of the accumulators.
     const bool hiding = kZeroProductsMoveSums && (mask_hid || window_hides);
-    if (hiding) softmax_.template accumulate<true>(scores, tiles.v);
+    if (hiding) softmax_.template accumulate<true>(scores, tiles.values());
     if (!kZeroProductsMoveSums || !wave_uniform(pinned(hiding))) {
-      softmax_.template accumulate<false>(scores, tiles.v);
+      softmax_.template accumulate<false>(scores, tiles.values());
     }
   }
 
   // scores += Q * K^T over this wave's channels.
-  HRX_DEVICE void multiply_keys(Scores& scores, const KeyValueTiles& tiles) const {
+  HRX_DEVICE void multiply_keys(Scores& scores, const Tiles& tiles) const {
     HRX_UNROLL
-    for (int step = 0; step < Shape::kChannelTiles; ++step) {
+    for (int step = 0; step < Shape::kDepthTiles; ++step) {
       Operand queries[Shape::kRowTiles];
       HRX_UNROLL
       for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
@@ -156,7 +173,7 @@ class Flash {
       HRX_UNROLL
       for (int key_tile = 0; key_tile < Shape::kKeyTiles; ++key_tile) {
         const Operand keys = tiles.k.right_operand(Shape::first_key() + key_tile * kTileSize,
-                                                   Shape::first_channel() + step * kTileSize);
+                                                   Shape::first_depth() + step * kTileSize);
         HRX_UNROLL
         for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
           multiply_add<Element>(scores[tile][key_tile], queries[tile], keys);
@@ -191,7 +208,7 @@ class Flash {
   Shared& shared_;
   bool unscaled_;
   KeyRange some_rows_see_, all_rows_see_;
-  Optional<Shape::kQueryInRegisters, Operand[Shape::kRowTiles][Shape::kChannelTiles]> queries_;
+  Optional<Shape::kQueryInRegisters, Operand[Shape::kRowTiles][Shape::kDepthTiles]> queries_;
   OnlineSoftmax<Shape> softmax_;
 };
 

@@ -30,16 +30,15 @@ struct FlashOutput {
     for (int row = thread_index(); row < work.rows; row += Shape::kThreads) merge_states(p, work, row);
 
     HRX_NO_UNROLL
-    for (int first_channel = 0; first_channel < p.v.extent[kChannel]; first_channel += kPassChannels) {
+    for (int first_channel = 0; first_channel < p.out.extent[kChannel]; first_channel += kPassChannels) {
       if (first_channel > 0) barrier();
       deposit(softmax, first_channel);
       barrier();
       HRX_NO_UNROLL
-      for (int item = thread_index(); item < work.rows * kPassRuns; item += Shape::kThreads) {
-        const int row = item / kPassRuns, in_pass = item % kPassRuns * kChunkSize;
-        if (first_channel + in_pass < p.v.extent[kChannel]) {
-          emit_run(p, work, rows[row], first_channel + in_pass, merged_run(row, in_pass));
-        }
+      for (int item = thread_index(); item - lane_index() < work.rows * kPassRuns; item += Shape::kThreads) {
+        const int row = lesser(item / kPassRuns, work.rows - 1), in_pass = item % kPassRuns * kChunkSize;
+        const bool stores = item / kPassRuns == row && first_channel + in_pass < p.out.extent[kChannel];
+        emit_run(p, work, rows[row], first_channel + in_pass, merged_run(row, in_pass), stores);
       }
     }
   }

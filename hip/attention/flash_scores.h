@@ -6,10 +6,11 @@
 
 namespace hrx::attention {
 
-template <class Shape>
+// `Listed` allows for slots that are not their own keys.
+template <class Shape, bool Listed>
 struct ScoreTile {
   typename Shape::Scores& scores;
-  int first_key;
+  int first_key;  // or slot, with a list
 
   // Scale, softcap and ALiBi, in the contract's order.
   HRX_DEVICE void scale_and_bias(const AttentionParams& p, const Work& work, const float* row_scales) {
@@ -29,9 +30,10 @@ struct ScoreTile {
       for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
         const QueryRow row = work.row(p, Shape::row_of(lane, tile, slot));
         const float slope = load_float(p.alibi_slopes, row.head);
-        const int position = work.sequence.position(row.token) - first_key;
-        for_each_in_row(scores[tile], lane, slot, [&](float& score, int key) HRX_INLINE_LAMBDA {
-          score = add_alibi(score, slope, position, key);
+        const int position = work.sequence.position(row.token);
+        for_each_in_row(scores[tile], lane, slot, [&](float& score, int column) HRX_INLINE_LAMBDA {
+          score = add_alibi(score, slope, position,
+                            Listed ? work.key(p, first_key + column) : first_key + column);
         });
       });
     }
@@ -40,18 +42,28 @@ struct ScoreTile {
   // Returns whether the mask hid any of this lane's scores.
   HRX_DEVICE bool apply_mask(const AttentionParams& p, const Work& work) {
     const int lane = pinned(lane_index());
-    const int lane_key = first_key + accumulator_column(lane, 0), keys_left = work.keys.end - lane_key;
+    const int lane_key = first_key + accumulator_column(lane, 0), keys_left = work.slots.range.end - lane_key;
     bool hid = false;
+    // Neighbouring rows share their keys, so a list is read once for all of them.
+    int listed[Shape::kKeyTiles * Accumulator::kElements / kRowSlots] = {};
+    if constexpr (Listed) {
+      int count = 0;
+      for_each_in_row(scores[0], 0, 0, [&](float&, int ahead) HRX_INLINE_LAMBDA {
+        listed[count++] = work.key(p, lane_key + ahead);
+      });
+    }
     with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
       for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
         const QueryRow row = work.row(p, Shape::row_of(lane, tile, slot));
         // A running address: one for each element would not fit the registers.
         const char* address = locate(p.mask, work.sequence.batch, row.head, row.token, lane_key);
-        int previous = 0;
+        int previous = 0, count = 0;
         for_each_in_row(scores[tile], 0, slot, [&](float& score, int ahead) HRX_INLINE_LAMBDA {
+          const bool exists = Listed ? listed[count] >= 0 : ahead < keys_left;
+          if (Listed) ahead = listed[count++] - lane_key;
           address += (ahead - previous) * p.mask.stride_bytes[kMaskKey];
           previous = ahead;
-          const float bias = ahead < keys_left ? read(address) : kHidden;
+          const float bias = exists ? read(address) : kHidden;
           score = add_mask(score, bias);
           hid |= bias == kHidden;
         });
@@ -60,13 +72,23 @@ struct ScoreTile {
     return hid;
   }
 
+  // With a list, the scan has already applied the one token's window. Bit 0 of `live` is the first slot.
+  HRX_DEVICE void hide_dead_slots(u64 live) {
+    for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
+      for_each_in_row(scores[tile], lane_index(), slot, [&](float& score, int column) HRX_INLINE_LAMBDA {
+        score = live >> column & 1 ? score : kHidden;
+      });
+    });
+  }
+
   // Hides what lies outside each row's window, or outside the workgroup's keys.
   HRX_DEVICE void apply_window(const AttentionParams& p, const Work& work) {
     const int lane = pinned(lane_index());
     for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
       const int token = work.row(p, Shape::row_of(lane, tile, slot)).token;
       const KeyRange window = work.sequence.window(p, token, token);
-      const KeyRange in_tile = {window.begin - first_key, lesser(window.end, work.keys.end) - first_key};
+      const KeyRange in_tile = {window.begin - first_key,
+                                lesser(window.end, work.slots.range.end) - first_key};
       for_each_in_row(scores[tile], lane, slot, [&](float& score, int key) HRX_INLINE_LAMBDA {
         score = in_tile.contains(key) ? score : kHidden;
       });

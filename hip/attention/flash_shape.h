@@ -11,10 +11,15 @@ template <class Config>
 struct FlashShape {
   using Element = typename Config::Element;
   static constexpr int kHeadDim = Config::head_dim;
+  static constexpr int kValueDim = Config::value_dim;
   static constexpr int kRowWaves = Config::row_waves;
   static constexpr int kKeyWaves = Config::key_waves;
   static constexpr int kChannelWaves = Config::channel_waves;
   static constexpr bool kQueryInRegisters = Config::query_in_registers;
+  static constexpr int kStages = Config::stages;  // K/V buffers in LDS
+  static constexpr bool kQuantized = Config::quantized;
+  static constexpr bool kValuesInKeys = Config::values_in_keys;  // V is the first channels of K
+  static constexpr bool kTakesLists = Config::takes_lists;
 
   static constexpr int kWaves = kRowWaves * kKeyWaves * kChannelWaves;
   static constexpr int kThreads = kWaves * kWaveSize;
@@ -25,11 +30,14 @@ struct FlashShape {
   // One wave's part, in elements and in 16x16 tiles.
   static constexpr int kWaveRows = kRows / kRowWaves;
   static constexpr int kWaveKeys = kKeys / kKeyWaves;
-  static constexpr int kWaveChannels = kHeadDim / kChannelWaves;
+  static constexpr int kWaveDepth = kHeadDim / kChannelWaves;  // channels of Q and K
+  static constexpr int kWaveChannels = kValueDim / kChannelWaves;
   static constexpr int kRowTiles = kWaveRows / kTileSize;
   static constexpr int kKeyTiles = kWaveKeys / kTileSize;
+  static constexpr int kDepthTiles = kWaveDepth / kTileSize;
   static constexpr int kChannelTiles = kWaveChannels / kTileSize;
-  static_assert(kWaveRows % kTileSize == 0 && kWaveKeys % kTileSize == 0 && kWaveChannels % 64 == 0);
+  static_assert(kWaveRows % kTileSize == 0 && kWaveKeys % kTileSize == 0 && kWaveDepth % kTileSize == 0 &&
+                kWaveChannels % 64 == 0);
 
   using Scores = Accumulator[kRowTiles][kKeyTiles];
 
@@ -40,6 +48,7 @@ struct FlashShape {
   }
   static HRX_DEVICE int first_row() { return row_wave() * kWaveRows; }
   static HRX_DEVICE int first_key() { return key_wave() * kWaveKeys; }
+  static HRX_DEVICE int first_depth() { return channel_wave() * kWaveDepth; }
   static HRX_DEVICE int first_channel() { return channel_wave() * kWaveChannels; }
 
   // The workgroup's row that `lane` holds in one slot of one of its wave's row tiles.

@@ -2,6 +2,7 @@
 // any mix of element types, any strides. A hidden key is left out of a sum rather than weighted by 0.
 #pragma once
 
+#include "attention/cache_rows.h"
 #include "attention/epilogue.h"
 #include "attention/scores.h"
 
@@ -23,6 +24,7 @@ class General {
   struct Shared {
     alignas(kChunkBytes) Run queries[kRows][kRuns];
     float scores[kRows][kKeys];
+    KeyPlace places[kKeys];
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
@@ -30,7 +32,7 @@ class General {
     if (work.rows <= 0) return;
     const int index = thread_index() / kRowLanes, lane = thread_index() % kRowLanes;
     const QueryRow row = work.row(p, index);
-    const char* query = locate(p.q, work.sequence.batch, row.token, row.head);
+    const char* query = work.sequence.locate_row(p.q, row);
     HRX_NO_UNROLL
     for (int run = lane; run * kChunkSize < p.q.extent[kChannel]; run += kRowLanes) {
       shared.queries[index][run] = load_run(p.q, query, run * kChunkSize);
@@ -38,9 +40,9 @@ class General {
 
     SoftmaxState state = SoftmaxState::none();
     Run means[kLaneRuns] = {};
-    for (int first_key = work.keys.begin; first_key < work.keys.end; first_key += kKeys) {
+    for (int first_slot = work.slots.range.begin; first_slot < work.slots.range.end; first_slot += kKeys) {
       barrier();
-      score_key(p, work, first_key + thread_index(), shared);
+      score_key(reread(p), work, work.key(p, first_slot + thread_index()), shared);
       barrier();
       const SoftmaxState whole = state.joined(tile_state(shared.scores[index], lane));
       const float kept = state.share_of(whole);
@@ -48,33 +50,34 @@ class General {
       HRX_UNROLL
       for (int i = 0; i < kLaneRuns; ++i) {
         const int channel = (lane + i * kRowLanes) * kChunkSize;
-        if (index >= work.rows || channel >= p.v.extent[kChannel]) continue;
-        const Run added = weigh_values(p, work, first_key, shared.scores[index], whole, channel);
+        if (index >= work.rows || channel >= p.out.extent[kChannel]) continue;
+        const Run added = weigh_values(reread(p), work, shared.places, shared.scores[index], whole, channel);
         HRX_UNROLL
         for (int c = 0; c < kChunkSize; ++c)
           means[i].value[c] = fused(means[i].value[c], kept, added.value[c]);
       }
     }
 
+    const Params& late = reread(p);
     const float factor =
-        lanes_sum<kRowLanes>(lane == 0 && index < work.rows ? emit_state(p, work, row, state) : 0);
+        lanes_sum<kRowLanes>(lane == 0 && index < work.rows ? emit_state(late, work, row, state) : 0);
     HRX_UNROLL
     for (int i = 0; i < kLaneRuns; ++i) {
       const int channel = (lane + i * kRowLanes) * kChunkSize;
-      if (index < work.rows && channel < p.v.extent[kChannel]) {
-        emit_run(p, work, row, channel, scaled(means[i], factor));
-      }
+      emit_run(late, work, row, channel, scaled(means[i], factor),
+               index < work.rows && channel < p.out.extent[kChannel]);
     }
   }
 
  private:
   static HRX_DEVICE void score_key(const Params& p, const Work& work, int key, Shared& shared) {
     float dots[kRows] = {};
-    if (key < work.keys.end) {
-      const char* key_row = locate(p.k, work.sequence.batch, key, work.kv_head);
+    if (key >= 0) {
+      const KeyPlace place = shared.places[thread_index()] = work.sequence.place(p, key);
+      const char* key_row = locate(p.k, place.page_or_batch, place.token, work.kv_head);
       HRX_NO_UNROLL
-      for (int run = 0; run * kChunkSize < p.k.extent[kChannel]; ++run) {
-        const Run keys = load_run(p.k, key_row, run * kChunkSize);
+      for (int run = 0; run * kChunkSize < p.q.extent[kChannel]; ++run) {
+        const Run keys = load_cache_run(p.k, static_cast<CacheFormat>(p.k_format), key_row, run);
         HRX_UNROLL
         for (int index = 0; index < kRows; ++index) {
           const Run queries = load_aligned_floats(&shared.queries[index][run]);
@@ -95,7 +98,7 @@ class General {
 
   static HRX_DEVICE float finish_score(const Params& p, const Work& work, QueryRow row, int key, float dot) {
     const Sequence& sequence = work.sequence;
-    if (key >= work.keys.end || !sequence.window(p, row.token, row.token).contains(key)) return kHidden;
+    if (!sequence.window(p, row.token, row.token).contains(key)) return kHidden;
     float score = dot * p.scale;
     if (p.softcap != 0) score = cap_score(score, p.softcap);
     if (p.alibi_slopes.data) {
@@ -118,17 +121,16 @@ class General {
   }
 
   // This tile's contribution to one run of the row's mean.
-  static HRX_DEVICE Run weigh_values(const Params& p, const Work& work, int first_key, const float* scores,
-                                     const SoftmaxState& whole, int channel) {
+  static HRX_DEVICE Run weigh_values(const Params& p, const Work& work, const KeyPlace* places,
+                                     const float* scores, const SoftmaxState& whole, int channel) {
     const float inverse_sum = 1 / whole.sum;
-    const int keys = lesser(kKeys, work.keys.end - first_key);
     Run sum = {};
     HRX_NO_UNROLL
-    for (int key = 0; key < keys; ++key) {
+    for (int key = 0; key < kKeys; ++key) {
       if (scores[key] == kHidden) continue;
       const float weight = exp_fast(scores[key] - whole.max) * inverse_sum;
-      const Run values =
-          load_run(p.v, locate(p.v, work.sequence.batch, first_key + key, work.kv_head), channel);
+      const char* row = locate(p.v, places[key].page_or_batch, places[key].token, work.kv_head);
+      const Run values = load_cache_run(p.v, static_cast<CacheFormat>(p.v_format), row, channel / kChunkSize);
       HRX_UNROLL
       for (int c = 0; c < kChunkSize; ++c) sum.value[c] = fused(weight, values.value[c], sum.value[c]);
     }

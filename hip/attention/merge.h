@@ -17,37 +17,50 @@ struct MergeSplits {
   static constexpr int kInFlight = 4;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
-    const int channels = p.v.extent[kChannel];
-    const GridItem item = find_item(group_index() * (kThreads / kWaveSize) + wave_index(), p.q,
-                                    greater(ceil_div(channels, kWaveRuns * kChunkSize), 1));
-    if (!item.in_range) return;
-    const int splits = find_splits(p, find_sequence(p, item.batch)).count;
-    if (splits == 1) return;  // already final
+    const u32 wave = group_index() * (kThreads / kWaveSize) + wave_index();
+    const u32 row_waves = greater(ceil_div(p.out.extent[kChannel], kWaveRuns * kChunkSize), 1);
+    const u32 heads = p.q.extent[kHead], query = wave / row_waves / heads;
+    if (query / p.merge_tokens >= static_cast<u32>(p.sequences)) return;
+    const Sequence sequence = find_sequence(p, query / p.merge_tokens);
+    if (sequence.q_len >= kPrefillRows && !given(p.indices)) return;
+    const int channel = (wave % row_waves * kWaveRuns + lane_index() % kWaveRuns) * kChunkSize;
+    HRX_NO_UNROLL
+    for (int token = query % p.merge_tokens; token < sequence.q_len; token += p.merge_tokens) {
+      const QueryRow row = {token, static_cast<int>(wave / row_waves % heads)};
+      const Splits splits =
+          find_splits(p, sequence, find_slots(p, sequence, token, row.head / p.head_ratio).range);
+      if (splits.token_stride_slots <= 1) return;  // no token of this sequence is split
+      if (splits.count > 1) merge_row(reread(p), sequence, row, splits, channel);
+    }
+  }
 
-    const SoftmaxState sink = sink_state(p.sinks, item.head);
-    const int channel = (item.item * kWaveRuns + lane_index() % kWaveRuns) * kChunkSize;
+  static HRX_DEVICE void merge_row(const Params& p, const Sequence& sequence, QueryRow row,
+                                   const Splits& splits, int channel) {
+    const SoftmaxState sink = sink_state(p.sinks, row.head);
+    const bool in_row = channel < p.out.extent[kChannel];
     PartialRun merged = PartialRun::none();
-    for (int first = lane_index() / kWaveRuns; first < splits; first += kInFlight * kSplitLanes) {
+    for (int first = lane_index() / kWaveRuns; first < splits.count; first += kInFlight * kSplitLanes) {
       PartialRun parts[kInFlight];
       HRX_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int split = first + i * kSplitLanes;
+        const auto locate_in = [&](const Tensor<4>& partials) HRX_INLINE_LAMBDA {
+          return locate_split(p, partials, sequence, row, splits.token_stride_slots, split);
+        };
         parts[i] = PartialRun::none();
-        if (split >= splits) continue;
-        parts[i].state = at<SoftmaxState>(locate(p.split_states, item.batch, item.token, item.head, split));
-        if (channel >= channels) continue;
-        parts[i].mean =
-            load_aligned_floats(locate(p.split_means, item.batch, item.token, item.head, split, channel));
+        if (split >= splits.count) continue;
+        parts[i].state = at<SoftmaxState>(locate_in(p.split_states));
+        if (in_row) parts[i].mean = load_aligned_floats(locate_in(p.split_means) + channel * sizeof(float));
       }
       HRX_UNROLL
       for (const PartialRun& part : parts) merged.absorb(part);
     }
     absorb_lanes<kWaveRuns>(merged);
-    if (lane_index() >= kWaveRuns) return;
 
-    const QueryRow row = {item.token, item.head};
-    const float factor = finish_row(p, item.batch, row, merged.state, sink, channel == 0);
-    if (channel < channels) store_result(p, item.batch, row, channel, scaled(merged.mean, factor));
+    const bool leads = lane_index() < kWaveRuns;
+    char* lse = leads && channel == 0 && p.lse.data ? sequence.locate_row(p.lse, row) : nullptr;
+    store_result(p, sequence, row, channel, scaled(merged.mean, finish_row(merged.state, sink, lse)),
+                 leads && in_row);
   }
 
   template <int Mask>
@@ -83,10 +96,9 @@ struct MergeParts {
              load_run(outs, locate(outs, part, item.batch, item.token, item.head), channel)});
       }
     }
-    const QueryRow row = {item.token, item.head};
-    const float factor =
-        finish_row(p, item.batch, row, merged.state, sink_state(p.sinks, item.head), channel == 0);
-    store_result(p, item.batch, row, channel, scaled(merged.mean, factor));
+    char* lse = channel == 0 ? locate(p.lse, item.batch, item.token, item.head) : nullptr;
+    const float factor = finish_row(merged.state, sink_state(p.sinks, item.head), lse);
+    store_run(p.out, locate(p.out, item.batch, item.token, item.head), channel, scaled(merged.mean, factor));
   }
 };
 

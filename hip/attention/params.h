@@ -1,4 +1,4 @@
-// Arguments of the attention kernels, and the one rule that both they and the planner apply.
+// Arguments of the attention kernels, and the rules that both they and the planner apply.
 #pragma once
 
 #include "common/tensor.h"
@@ -13,24 +13,40 @@ namespace hrx::attention {
 
 enum MaskAxis { kMaskBatch, kMaskHead, kMaskQuery, kMaskKey };
 
+constexpr int kPrefillRows = 16;  // a sequence with fewer queries is a decode
+
+// Packed arrays have a batch axis of stride 0, and a paged cache has pages for its batch axis.
 struct AttentionParams {
   Tensor<4> q, k, v, out;  // [batch, token, head, channel]; without v and out, only the LSE is computed
+  Tensor<4> gate;          // as out
+  Tensor<4> out_q8;        // [batch, token, head, byte]
   Tensor<3> lse;           // [batch, token, head]
   Tensor<4> mask;          // [batch, head, query, key]
   Tensor<1> sinks;         // [head]
   Tensor<1> alibi_slopes;  // [head]
   Tensor<1> kv_lens;       // [batch]
-  Tensor<5> split_means;   // [batch, token, head, split, channel padded to whole runs], float32
-  Tensor<5> split_states;  // [batch, token, head, split, (max, sum)], float32
-  float scale;
+  Tensor<1> cu_seqlens_q, cu_seqlens_k;  // [batch + 1]
+  Tensor<2> block_table;                 // [batch, page]
+  Tensor<4> indices;                     // [batch, token, KV head, slot]
+  Tensor<3> index_counts;  // [batch, token, KV head], int32, when the indices were listed from the mask
+  Tensor<4> split_means;   // [batch, head, split slot, channel padded to whole runs], float32
+  Tensor<4> split_states;  // [batch, head, split slot, (max, sum)], float32
+  float scale;             // k_scale included
+  float v_scale;
   float softcap;
-  int window_left;  // keys visible before a query's position; 2^30 stands for no bound
+  int k_format, v_format;  // CacheFormat
+  int window_left;         // keys visible before a query's position; 2^30 stands for no bound
   int window_right;
-  int head_ratio;      // query heads on each KV head
-  int row_tiles;       // workgroups that share the query rows of one KV head
-  int grid_splits;     // workgroups launched for each row tile; a sequence may use fewer
-  int max_splits;      // follows from the sequence's heads and query count alone
-  int heads_together;  // (batch, KV head) pairs whose workgroups are interleaved
+  int sequences;
+  int head_ratio;            // query heads on each KV head
+  int tile_rows;             // of the attention kernel; the merge needs it to find the splits again
+  int min_q_len, max_q_len;  // this launch leaves other sequences to another
+  int sequence_groups;  // workgroups for each KV head of each sequence, beside those for its packed tokens
+  int groups_follow_tokens;  // whether packed tokens bring workgroups of their own
+  int heads_together;        // (sequence, KV head) pairs whose workgroups are interleaved
+  int split_keys;            // the length of a short split; 0 if this launch does not split
+  int token_slots;           // split slots for each packed token; 0 if each sequence has slots of its own
+  int merge_tokens;          // tokens of a sequence that the merge works on side by side
 };
 
 constexpr int kMergeStacks = 8;
@@ -50,13 +66,25 @@ struct SinkRescaleParams {
   Tensor<1> sinks;  // [head]
 };
 
-// How many splits `keys` keys may be cut into. It never falls as `keys` grows, so the planner sizes the grid
-// with the cache's capacity. Short sequences take short splits, for latency; long ones take longer splits,
-// so that partial results stay small beside the keys.
-HRX_HOST_OR_DEVICE int split_limit(int keys, int max_splits) {
-  const int short_splits = (keys + 127) / 128, long_splits = (keys + 255) / 256;
-  const int wanted = short_splits <= 8 ? short_splits : long_splits < 8 ? 8 : long_splits;
-  return wanted < 1 ? 1 : wanted < max_splits ? wanted : max_splits;
+// The workgroups that share the query rows of one KV head. With a list of keys each token has its own.
+HRX_HOST_OR_DEVICE int row_tiles(int q_len, int head_ratio, int tile_rows, bool listed) {
+  const u32 rows = listed ? head_ratio : q_len * head_ratio;
+  return (rows + tile_rows - 1) / tile_rows * (listed ? q_len : 1);
+}
+
+// How many splits `keys` keys may be cut into, when the sequence has `groups` workgroups unsplit. It never
+// falls as `keys` grows, so the planner sizes the grid with the cache's capacity. Short sequences take
+// short splits, for latency; long ones take longer splits, so that partial results stay small beside the
+// keys, and stop once they fill a large GPU by themselves.
+HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_keys, u32 groups) {
+  constexpr u32 kShortSplits = 8, kMostSplits = 64, kFillingGroups = 256;
+  const u32 short_splits = (keys + split_keys - 1) / split_keys, long_splits = (short_splits + 1) / 2;
+  u32 splits = short_splits <= kShortSplits ? short_splits
+               : long_splits < kShortSplits ? kShortSplits
+                                            : long_splits;
+  if (splits > kMostSplits) splits = kMostSplits;
+  if (splits > kFillingGroups / groups) splits = kFillingGroups / groups;
+  return splits < 1 ? 1 : splits;
 }
 
 }  // namespace hrx::attention

@@ -36,6 +36,41 @@ HRX_DEVICE void with_mask_reader(DType dtype, const Body& body) {
   }
 }
 
+// What the tokens `first_token` to `last_token` make of one key (-1 for none).
+struct Sighting {
+  bool seen;     // by some query head of some token
+  bool altered;  // the mask hides or biases it for some
+};
+
+// Looks at every head on the KV head, even where a workgroup's rows hold only some: a broadcast mask and
+// its contiguous copy then classify alike, and so give the same bits.
+HRX_DEVICE Sighting sight_key(const AttentionParams& p, const Sequence& sequence, int kv_head,
+                              int first_token, int last_token, int key) {
+  const int own_token = key - sequence.position(0);
+  first_token = greater(first_token, own_token - p.window_right);
+  last_token = lesser(last_token, own_token + p.window_left);
+  if (key < 0 || last_token < first_token) return {};
+  if (!p.mask.data) return {true, false};
+
+  const int heads = p.mask.stride_bytes[kMaskHead] ? p.head_ratio : 1;
+  const i64 query_stride_bytes = p.mask.stride_bytes[kMaskQuery];
+  const int tokens = query_stride_bytes ? last_token - first_token + 1 : 1;
+  Sighting sighting = {};
+  with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+    HRX_NO_UNROLL
+    for (int head = 0; head < heads; ++head) {
+      const char* address = locate(p.mask, sequence.batch, kv_head * p.head_ratio + head, first_token, key);
+      HRX_UNROLL_BY(8)
+      for (int token = 0; token < tokens; ++token, address += query_stride_bytes) {
+        const float bias = read(address);
+        sighting.seen |= bias != kHidden;
+        sighting.altered |= bias != 0;
+      }
+    }
+  });
+  return sighting;
+}
+
 // Whether the softmax can take bare dot products and fold the scale into its exponent.
 HRX_DEVICE bool scores_stay_unscaled(const AttentionParams& p) {
   const bool biased =

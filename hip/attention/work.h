@@ -4,54 +4,65 @@
 // Everything that sets the order of a sum follows from the sequence's own lengths and heads.
 #pragma once
 
-#include "common/elements.h"
-
-#include "attention/params.h"
+#include "attention/sequence.h"
 
 namespace hrx::attention {
 
-struct KeyRange {
-  int begin, end;
+// The slots that a row tile walks through. A slot is a key, or, with a list, the place of one in it.
+struct Slots {
+  KeyRange range;
+  const char* list;
 
-  HRX_DEVICE bool contains(int key) const { return key >= begin && key < end; }
-  HRX_DEVICE bool covers(int first, int count) const { return first >= begin && first + count <= end; }
-  HRX_DEVICE bool meets(int first, int count) const { return first < end && first + count > begin; }
-};
-
-struct Sequence {
-  int batch, q_len, kv_len;
-
-  HRX_DEVICE int position(int token) const { return token + kv_len - q_len; }
-
-  // Keys from the start of one token's window to the end of another's: with (first, last), those that some
-  // token between them sees; with (last, first), those that all of them see.
-  HRX_DEVICE KeyRange window(const AttentionParams& p, int left_token, int right_token) const {
-    return {greater(position(left_token) - p.window_left, 0),
-            lesser(position(right_token) + p.window_right + 1, kv_len)};
+  // -1 for a dead slot.
+  HRX_DEVICE int key(const AttentionParams& p, const Sequence& sequence, int slot) const {
+    if (slot >= range.end) return -1;
+    if (!list) return slot;
+    const char* address = list + slot * p.indices.stride_bytes[3];
+    const i64 listed = p.indices.dtype == DType::int64 ? at<i64>(address) : at<int>(address);
+    return listed >= 0 && listed < sequence.kv_len ? static_cast<int>(listed) : -1;
   }
 };
 
-HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
-  int kv_len = p.k.extent[kToken];
-  if (p.kv_lens.data) kv_len = static_cast<int>(clamp<i64>(load_integer(p.kv_lens, batch), 0, kv_len));
-  return {batch, p.q.extent[kToken], kv_len};
+// All the slots of a sequence or, with `indices`, of one of its tokens.
+HRX_DEVICE Slots find_slots(const AttentionParams& p, const Sequence& sequence, int token, int kv_head) {
+  if (!given(p.indices) || sequence.kv_len == 0) return {sequence.window(p, 0, sequence.q_len - 1), nullptr};
+  int count = p.indices.extent[3];
+  if (p.index_counts.data) {
+    const int visible = wave_uniform(at<int>(sequence.locate_row(p.index_counts, {token, kv_head})));
+    // A row that broke the caller's bound is walked in full, under the mask.
+    if (visible < 0 || visible > count) return {sequence.window(p, token, token), nullptr};
+    count = visible;
+  }
+  return {{0, count}, sequence.locate_row(p.indices, {token, kv_head})};
+}
+
+HRX_DEVICE int row_tiles(const AttentionParams& p, const Sequence& sequence) {
+  return row_tiles(sequence.q_len, p.head_ratio, p.tile_rows, given(p.indices));
 }
 
 struct Splits {
-  int first_key, keys_each, count;
+  int slots_each, count;
+  int token_stride_slots;  // in split_means and split_states
 };
 
-HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence) {
+HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range) {
   constexpr u32 kGranule = 64;  // whole key tiles on every target
-  const KeyRange keys = sequence.window(p, 0, sequence.q_len - 1);
-  const u32 length = greater(keys.end - keys.begin, 1);
-  const u32 keys_each = ceil_div(length, split_limit(length, p.max_splits) * kGranule) * kGranule;
-  return {keys.begin, static_cast<int>(keys_each), static_cast<int>(ceil_div(length, keys_each))};
+  const u32 length = greater(range.end - range.begin, 1);
+  if (!p.split_keys || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {0, 1, 0};
+  const u32 groups = row_tiles(p, sequence) * p.k.extent[kHead];
+  const u32 most = split_limit(given(p.indices) ? p.indices.extent[3] : length, p.split_keys, groups);
+  const u32 each =
+      ceil_div(length, lesser<u32>(most, split_limit(length, p.split_keys, groups)) * kGranule) * kGranule;
+  return {static_cast<int>(each), static_cast<int>(ceil_div(length, each)), static_cast<int>(most)};
 }
 
-struct QueryRow {
-  int token, head;
-};
+// A split's place in split_means or split_states.
+HRX_DEVICE char* locate_split(const AttentionParams& p, const Tensor<4>& partials, const Sequence& sequence,
+                              QueryRow row, int token_stride_slots, int split) {
+  const int first =
+      p.token_slots ? (sequence.q_start + row.token) * p.token_slots : row.token * token_stride_slots;
+  return locate(partials, sequence.batch, row.head, first + split);
+}
 
 struct Work {
   Sequence sequence;
@@ -59,46 +70,77 @@ struct Work {
   int first_row, rows;  // no rows: the workgroup has nothing to do
   int first_token, last_token;
   int split;  // -1 when this workgroup sees all the keys and so writes the final result
-  KeyRange keys;
+  int token_stride_slots;
+  Slots slots;
 
   // Rows past the end repeat the last, so that they see nothing new.
   HRX_DEVICE QueryRow row(const AttentionParams& p, int index) const {
     const u32 row = first_row + lesser(index, rows - 1), ratio = p.head_ratio;
     return {static_cast<int>(row / ratio), static_cast<int>(kv_head * ratio + row % ratio)};
   }
+  HRX_DEVICE int key(const AttentionParams& p, int slot) const { return slots.key(p, sequence, slot); }
 };
 
-// Within a section of heads whose keys fit the last-level cache together, the last rows go first: under
-// a causal mask they are the longest, and the short ones then fill the gaps.
+struct GroupPlace {
+  int batch, kv_head;
+  int index;  // among the workgroups of that KV head of that sequence
+};
+
+HRX_DEVICE GroupPlace place_group(const AttentionParams& p) {
+  const u32 kv_heads = p.k.extent[kHead], group = group_index();
+  if (p.groups_follow_tokens) {
+    // The host does not know the lengths, so each sequence gets room for its tiles and for a ragged last one.
+    const auto first_group = [&](int batch, int first_token) HRX_INLINE_LAMBDA {
+      return row_tiles(first_token, p.head_ratio, p.tile_rows, given(p.indices)) + batch * p.sequence_groups;
+    };
+    const int batch = search_sequences(p, group / kv_heads, first_group);
+    const int first = first_group(batch, load_clamped(p.cu_seqlens_q, batch, 0, p.q.extent[kToken]));
+    return {batch, static_cast<int>(group % kv_heads), static_cast<int>(group / kv_heads) - first};
+  }
+  // Heads go in sections whose keys fit the last-level cache together.
+  const u32 section_groups = p.heads_together * p.sequence_groups;
+  const u32 first_head = group / section_groups * p.heads_together, in_section = group % section_groups;
+  const u32 heads = lesser<u32>(p.heads_together, kv_heads * sequence_count(p) - first_head);
+  const u32 head = first_head + in_section % heads;
+  return {static_cast<int>(head / kv_heads), static_cast<int>(head % kv_heads),
+          static_cast<int>(in_section / heads)};
+}
+
+// The last rows go first: under a causal mask they are the longest, and the short ones then fill the gaps.
 template <int Rows>
 HRX_DEVICE Work find_work(const AttentionParams& p) {
-  const u32 kv_heads = p.k.extent[kHead], all_heads = kv_heads * p.q.extent[kBatch];
-  const u32 section_groups = p.heads_together * p.row_tiles * p.grid_splits;
-  const u32 first_head = group_index() / section_groups * p.heads_together;
-  const u32 heads = lesser<u32>(p.heads_together, all_heads - first_head);
-  const u32 in_section = group_index() % section_groups;
-  const u32 head = first_head + in_section % heads;
-  const int row_tile = p.row_tiles - 1 - in_section / heads % p.row_tiles;
-  const int split = in_section / heads / p.row_tiles;
+  const GroupPlace place = place_group(p);
+  Work work = {};
+  const Sequence sequence = work.sequence = find_sequence(p, place.batch);
+  if (place.index < 0 || sequence.q_len < p.min_q_len || sequence.q_len > p.max_q_len) return work;
 
-  Work work;
-  work.sequence = find_sequence(p, head / kv_heads);
-  work.kv_head = head % kv_heads;
-  work.first_row = row_tile * Rows;
-  work.rows = lesser(Rows, work.sequence.q_len * p.head_ratio - work.first_row);
+  const u32 tiles = row_tiles(p, sequence), tile = tiles - 1 - place.index % tiles;
+  const int split = place.index / tiles;
+  work.kv_head = place.kv_head;
+  if (given(p.indices)) {
+    const u32 token_tiles = ceil_div<u32>(p.head_ratio, Rows), first_head = tile % token_tiles * Rows;
+    work.first_row = tile / token_tiles * p.head_ratio + first_head;
+    work.rows = lesser<int>(Rows, p.head_ratio - first_head);
+  } else {
+    work.first_row = tile * Rows;
+    work.rows = lesser(Rows, sequence.q_len * p.head_ratio - work.first_row);
+  }
   work.first_token = work.row(p, 0).token;
   work.last_token = work.row(p, Rows - 1).token;
-  work.keys = work.sequence.window(p, work.first_token, work.last_token);
-  work.split = -1;
-  if (p.grid_splits > 1) {
-    const Splits splits = find_splits(p, work.sequence);
-    if (split >= splits.count) {
-      work.rows = 0;
-    } else if (splits.count > 1) {
-      const int first_key = splits.first_key + split * splits.keys_each;
-      work.keys = {greater(work.keys.begin, first_key), lesser(work.keys.end, first_key + splits.keys_each)};
-      work.split = split;
-    }
+
+  work.slots = find_slots(p, sequence, work.first_token, work.kv_head);
+  KeyRange& range = work.slots.range;
+  const Splits splits = find_splits(p, sequence, range);
+  work.token_stride_slots = splits.token_stride_slots;
+  if (split >= splits.count) work.rows = 0;
+  work.split = splits.count > 1 ? split : -1;
+  if (splits.count > 1) {
+    range.begin += split * splits.slots_each;
+    range.end = lesser(range.end, range.begin + splits.slots_each);
+  }
+  if (!work.slots.list) {
+    const KeyRange seen = sequence.window(p, work.first_token, work.last_token);
+    range = {greater(range.begin, seen.begin), lesser(range.end, seen.end)};
   }
   return work;
 }

@@ -22,9 +22,13 @@ def attention_reference(
     softcap: float = 0.0,
     alibi_slopes: ArrayLike | None = None,
     kv_lens: ArrayLike | None = None,
+    gate: NDArray[Any] | None = None,
+    indices: NDArray[Any] | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
     precision: DTypeLike = np.float64,
 ) -> tuple[Floats, Floats]:
-    """Returns `(out, lse)`. A lower `precision` rounds the scores, the weights and the result to it."""
+    """`(out, lse)` over a dense, unquantised cache. A lower `precision` rounds scores, weights and result."""
 
     def rounded(x: Floats) -> Floats:
         return x.astype(precision).astype(np.float64)
@@ -43,19 +47,28 @@ def attention_reference(
         visible = visible & (offset <= right)
     if mask is not None:
         visible = visible & (mask if mask.dtype == bool else mask.astype(np.float64) != -np.inf)
+    if indices is not None:
+        times_listed = np.zeros((batch, 1, q_len, kv_len + 1))
+        sequence, query, _ = np.indices(indices.shape, sparse=True)
+        np.add.at(
+            times_listed, (sequence, 0, query, np.where((indices >= 0) & (indices < kv_len), indices, -1)), 1
+        )
+        visible = visible & (times_listed[..., :-1] > 0)
 
     def by_query_head(cache: NDArray[Any]) -> Floats:
         heads_first = np.repeat(cache.astype(np.float64).transpose(0, 2, 1, 3), ratio, axis=1)
         return np.where(np.expand_dims(visible.any(axis=2), 3), heads_first, 0)
 
     scores = q.astype(np.float64).transpose(0, 2, 1, 3) @ by_query_head(k).swapaxes(2, 3)
-    scores = rounded(scores * (d**-0.5 if scale is None else scale))
+    scores = rounded(scores * k_scale * (d**-0.5 if scale is None else scale))
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     if alibi_slopes is not None:
         scores = scores - np.asarray(alibi_slopes, np.float64)[:, None, None] * np.abs(offset)
     if mask is not None and mask.dtype != bool:
         scores = scores + mask.astype(np.float64)
+    if indices is not None:
+        scores = scores + np.log(np.maximum(times_listed[..., :-1], 1))
 
     sink = np.full(q_heads, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
     sink_column = np.broadcast_to(sink[:, None, None], (batch, q_heads, q_len, 1))
@@ -63,10 +76,12 @@ def attention_reference(
     largest = np.maximum(logits.max(axis=3, keepdims=True), np.finfo(np.float64).min)
     weights = np.exp(logits - largest)
     total = weights.sum(axis=3, keepdims=True)
-    out = rounded(rounded(weights[..., :-1] / np.where(total == 0, 1, total)) @ by_query_head(v))
+    out = rounded(weights[..., :-1] / np.where(total == 0, 1, total)) @ by_query_head(v) * v_scale
+    if gate is not None:
+        out = out / (1 + np.exp(-gate.astype(np.float64).transpose(0, 2, 1, 3)))
     with np.errstate(divide="ignore"):
         lse = (largest + np.log(total))[..., 0]
-    return out.transpose(0, 2, 1, 3), lse.transpose(0, 2, 1)
+    return rounded(out).transpose(0, 2, 1, 3), lse.transpose(0, 2, 1)
 
 
 def nmse(result: ArrayLike, expected: ArrayLike) -> float:

@@ -9,7 +9,8 @@ from ..dispatch.plan import Plan
 from ..dispatch.registry import Matcher, Operands, Operation, Parameter
 from ..dispatch.validation import ELEMENT_TYPES, FLOAT_TYPES
 from .matchers import MATCHERS
-from .request import AttentionRequest, validate_scores
+from .request import AttentionRequest
+from .validation import validate_scores
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ def _validate(plan: Plan, operands: Operands, scale: object) -> RescaleRequest:
         return RescaleRequest(out, sinks, lse)
     if not (q and k):
         raise ValueError("lse is None and so is q or k; either lse, or q and k to recompute it, is wanted")
-    checked_scale = validate_scores(q, k, mask, scale)
-    check.expect(out, ELEMENT_TYPES, batch=q.shape[0], q_len=q.shape[1], q_heads=q.shape[2], dv=None)
-    return RescaleRequest(out, sinks, AttentionRequest(q, k, checked_scale, mask=mask))
+    scores = validate_scores(plan, operands, scale)
+    check.expect(out, ELEMENT_TYPES, **scores.row_axes, dv=None)
+    return RescaleRequest(out, sinks, scores)
 
 
 def _rescale(request: RescaleRequest, lse: Operand, plan: Plan) -> None:

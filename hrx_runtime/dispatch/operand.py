@@ -49,6 +49,8 @@ class Operand:
     alignment_bytes: int = VECTOR_BYTES
     device: Device = HOST
     writable: bool = True
+    starts_at: str | None = None
+    """The argument that it may be a view of, if the two do start at one address."""
     slot_axes: tuple[int, ...] | None = None
     """For a rearranged view: the slot's axis behind each axis, or -1 for an added one."""
 

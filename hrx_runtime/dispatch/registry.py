@@ -35,6 +35,8 @@ class Parameter:
     """From the end: the axis along which a cache grows, so that growing does not mean planning again."""
     small: Literal["integer", "real"] | None = None
     """Set for a vector that may also be a list, or a host array beside device arrays."""
+    may_view: str | None = None
+    """Another argument of which this one is often a view, which a kernel can then load once."""
 
 
 class Operation(Generic[Request]):
@@ -55,7 +57,10 @@ class Operation(Generic[Request]):
         self.validate = validate
         self.matchers = matchers
         self._names = [parameter.name for parameter in parameters]
-        native_parameters = [_native.Parameter(p.name, p.growing_axis) for p in parameters]
+        native_parameters = [
+            _native.Parameter(p.name, p.growing_axis, self._names.index(p.may_view) if p.may_view else -1)
+            for p in parameters
+        ]
         self.dispatcher = _native.Dispatcher(native_parameters, self._adapt, self._make_native_plan)
         self.call = self.dispatcher.call
         _OPERATIONS[self.dispatcher] = self
@@ -105,6 +110,8 @@ class Operation(Generic[Request]):
             if max(array.shape, default=0) > MAX_EXTENT:
                 raise UnsupportedError(f"{name} has shape {array.shape}; an axis is limited to {MAX_EXTENT}")
             device = Device(Platform(array.device[0]), array.device[1])
+            viewed = self.parameters[slot].may_view
+            same_start = viewed and described[self._names.index(viewed)].address == array.address
             operands[name] = Operand(
                 name,
                 slot,
@@ -114,6 +121,7 @@ class Operation(Generic[Request]):
                 array.alignment_bytes,
                 device,
                 array.writable,
+                starts_at=viewed if same_start else None,
             )
         return operands
 

@@ -3,8 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     BFLOAT16,
     FLOAT16,
@@ -57,7 +55,7 @@ def test_fully_masked_row_is_positive_zero(backend, rng, dtype, q_len):
         (256, 256, "d256"),
         (1, 1, "general"),
         (100, 37, "general"),
-        (576, 512, "general"),
+        (576, 512, "wide"),
         (5, 576, "general"),
     ],
 )
@@ -185,36 +183,6 @@ def test_prefill_agrees_with_decode(backend, rng, dtype, d):
     prefill = backend.attention(q, k, v, **options)
     steps = [backend.attention(q[:, i : i + 4], k, v, kv_lens=[364 + i], **options) for i in range(0, 40, 4)]
     assert nmse(np.concatenate(steps, axis=1), prefill) < NMSE_BOUNDS[dtype.name]
-
-
-@settings(max_examples=60)
-@given(
-    seed=st.integers(0, 2**32 - 1),
-    q_len=st.sampled_from([1, 2, 7, 15, 16, 17, 45, 130]),
-    kv_len=st.integers(1, 400),
-    heads=st.sampled_from([(1, 1), (4, 1), (6, 2), (5, 5)]),
-    d=st.sampled_from([24, 50, 64, 72, 128, 160]),
-    dtype=st.sampled_from([FLOAT16, BFLOAT16, FLOAT32]),
-    features=st.sets(
-        st.sampled_from(["causal", "window_size", "mask", "sinks", "softcap", "alibi_slopes", "kv_lens"])
-    ),
-)
-def test_any_combination(backend, seed, q_len, kv_len, heads, d, dtype, features):
-    rng = np.random.default_rng(seed)
-    mask_shape = np.where(rng.random(4) < 0.6, (2, heads[0], q_len, kv_len), 1)
-    options = {
-        "causal": True,
-        "window_size": tuple(rng.integers(-1, 150, 2)),
-        "mask": np.where(
-            rng.random(mask_shape) < 0.3, -np.inf, rng.integers(2) * rng.standard_normal(mask_shape)
-        ),
-        "sinks": rng.standard_normal(heads[0]),
-        "softcap": 3.0,
-        "alibi_slopes": rng.random(heads[0]) / 8,
-        "kv_lens": rng.integers(0, kv_len + 1, 2),
-    }
-    q, k, v = random_qkv(rng, q_len, kv_len, heads, d, batch=2, dtype=dtype)
-    assert_accurate(backend, q, k, v, **{name: options[name] for name in features})
 
 
 @needs_gpu

@@ -11,7 +11,9 @@ from support import assert_same_bits, normal, random_qkv
 import hrx_runtime as hrx
 from hrx_runtime import _native
 
-DESCRIBE = _native.Dispatcher([_native.Parameter("a", 0), _native.Parameter("b", 0)], None, None).describe_all
+DESCRIBE = _native.Dispatcher(
+    [_native.Parameter("a", 0, -1), _native.Parameter("b", 0, -1)], None, None
+).describe_all
 
 
 def refusal(written, other):

@@ -81,6 +81,29 @@ def test_length_is_not_baked_into_a_graph():
         assert (out == expected).all()
 
 
+def test_a_graph_replays_with_new_tables_and_offsets(qkv):
+    q = torch.randn(40, 8, 64, dtype=torch.float16, device="cuda")
+    k, v = (x.reshape(70, 10, 2, 64) for x in qkv[1:])
+
+    def step(offsets, lengths):
+        table = torch.stack([torch.randperm(70), torch.randperm(70)])
+        layout = {
+            "cu_seqlens_q": torch.tensor(offsets),
+            "kv_lens": torch.tensor(lengths),
+            "block_table": table,
+        }
+        return {name: x.cuda() for name, x in layout.items()}
+
+    captured = step([0, 1, 2], [5, 9])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = hrx.attention(q, k, v, causal=True, **captured)
+    for layout in (step([0, 37, 40], [100, 700]), step([0, 2, 30], [650, 28])):
+        for name, x in layout.items():
+            captured[name].copy_(x)
+        graph.replay()
+        assert torch.equal(out, hrx.attention(q, k, v, causal=True, **layout))
+
+
 def test_device_contents_are_checked_on_request(qkv, monkeypatch):
     def attend(length):
         return hrx.attention(*qkv, kv_lens=torch.tensor([length], device="cuda"))

@@ -21,7 +21,9 @@ def plan_for(architecture, q_len, kv_len, d=128, batch=1, dtype="bfloat16"):
         name: Operand(name, slot, dtype, shape, packed_stride_bytes(shape, dtype))
         for slot, (name, shape) in enumerate(shapes.items())
     }
-    return ATTENTION.plan(operands, (None, True, (-1, -1), 0.0, False), target_for(architecture))
+    return ATTENTION.plan(
+        operands, (None, True, (-1, -1), 0.0, None, 1.0, 1.0, False), target_for(architecture)
+    )
 
 
 @pytest.mark.parametrize("architecture", ["gfx1100", "gfx1151", "gfx1103", "sm_80", "sm_90", "simulator"])
@@ -54,7 +56,7 @@ def test_no_score_matrix():
 
 
 def test_split_limit_never_falls_as_a_cache_grows():
-    limits = [_native.attention_split_limit(keys, 64) for keys in range(20000)]
+    limits = [_native.attention_split_limit(keys, 128, 1) for keys in range(20000)]
     assert limits == sorted(limits)
     assert (limits[0], limits[-1]) == (1, 64)
 

@@ -1,0 +1,59 @@
+// Brings a workgroup's queries into LDS.
+#pragma once
+
+#include "attention/flash_shape.h"
+#include "attention/work.h"
+
+namespace hrx::attention {
+
+template <class Shape>
+struct QueryStage {
+  using Tile = RowTile<Shape::kRows, Shape::kHeadDim>;
+
+  // The tile is ready after the next publish_copies(). `row_scales` is written for float32 queries only.
+  static HRX_DEVICE void load(const AttentionParams& p, const Work& work, Tile& tile, float* row_scales) {
+    const auto locate_row = [&](int index, int ahead) HRX_INLINE_LAMBDA {
+      const QueryRow row = work.row(p, index + ahead);
+      return SourceRow{work.sequence.locate_row(p.q, row), true};
+    };
+    const int live_chunks = p.q.extent[kChannel] / kChunkSize;
+    if (p.q.dtype == DType::float32) {
+      narrow_rows(locate_row, live_chunks, tile, row_scales);
+    } else {
+      TileCopy<Tile, Shape::kThreads> copy;
+      copy.start(tile, locate_row, live_chunks);
+      copy.finish(tile);
+    }
+  }
+
+ private:
+  // Each row is scaled by a power of two that brings its largest element near 1, so that narrowing can
+  // neither overflow nor flush it; the scores take the inverse.
+  template <class Source>
+  static HRX_DEVICE void narrow_rows(const Source& source, int live_chunks, Tile& tile, float* row_scales) {
+    constexpr int kLanes = 8, kRuns = Shape::kHeadDim / kChunkSize / kLanes;
+    const int first_chunk = thread_index() % kLanes;
+    HRX_NO_UNROLL
+    for (int row = thread_index() / kLanes; row < Shape::kRows; row += Shape::kThreads / kLanes) {
+      const char* address = source(row, 0).address;
+      Run runs[kRuns] = {};
+      float largest = 0;
+      HRX_UNROLL
+      for (int i = 0; i < kRuns; ++i) {
+        const int chunk = first_chunk + i * kLanes;
+        if (chunk < live_chunks) runs[i] = load_aligned_floats(address + chunk * sizeof(Run));
+        HRX_UNROLL
+        for (float x : runs[i].value) largest = max_number(largest, magnitude(x));
+      }
+      const int exponent = clamp(exponent_of(lanes_max<kLanes>(largest)), -126, 126);
+      HRX_UNROLL
+      for (int i = 0; i < kRuns; ++i) {
+        tile.chunk(row, first_chunk + i * kLanes) =
+            narrow(scaled(runs[i], power_of_two(-exponent)), Shape::Element::dtype);
+      }
+      if (first_chunk == 0) row_scales[row] = power_of_two(exponent);
+    }
+  }
+};
+
+}  // namespace hrx::attention

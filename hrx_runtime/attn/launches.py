@@ -1,0 +1,155 @@
+"""The grids and workspaces of the attention kernels.
+
+Lengths may be known only on the device, so everything here is an upper bound. How a sequence is really
+split is decided there, by hip/attention/work.h.
+"""
+
+from .. import _native
+from .._native import PREFILL_ROWS
+from ..dispatch.cache_formats import CacheFormat
+from ..dispatch.errors import UnsupportedError
+from ..dispatch.operand import Operand, ceil_div
+from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
+from ..dispatch.registry import MAX_EXTENT
+from ..dispatch.strides import ELEMENTS, VECTORS, Access
+from ..dispatch.targets import Instance
+from .request import AttentionRequest
+
+SPLIT_KEYS = 128
+WIDE_SPLIT_KEYS = 256
+"""A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
+CACHE_BYTES = 32 << 20
+"""The last-level cache that prefill counts on: gfx1151's, and less than gfx1100's or the H100's."""
+MERGE_CHANNELS = 32
+"""A wave of the merge takes this many channels of one row."""
+PACKED_MERGE_TOKENS = 4
+WAVE_SIZE = 32
+BYTE_PAIRS = ELEMENTS
+
+
+class AttentionLaunches:
+    """Prepares a request's arrays once; `attend` then adds a kernel over them."""
+
+    def __init__(self, request: AttentionRequest, plan: Plan, access: Access) -> None:
+        self.request, self.plan = request, plan
+        rows = request.q_len * request.head_ratio
+        if rows > MAX_EXTENT:
+            raise UnsupportedError(
+                f"takes up to {MAX_EXTENT} (token, head) rows for each KV head, not {rows}"
+            )
+        self.fields = self._prepare(access) if request.q.size else {}
+
+    def attend(self, kernel: Instance, min_q_len: int, max_q_len: int) -> None:
+        """Launches `kernel` for the sequences with that many queries, and the merge if it may split them."""
+        request, tile_rows = self.request, kernel.constants["rows"]
+        if not self.fields:
+            return
+        split_keys = WIDE_SPLIT_KEYS if kernel.constants.get("value_dim", 0) > 256 else SPLIT_KEYS
+
+        def tiles(q_len: int) -> int:
+            return _native.attention_row_tiles(q_len, request.head_ratio, tile_rows, request.listed)
+
+        longest = min(max_q_len, request.q_len)
+        splits: dict[int, int] = {}  # by each query count that may be split
+        for q_len in range(min_q_len, longest + 1) if request.packed else [longest]:
+            count = _native.attention_split_limit(
+                request.slot_bound, split_keys, tiles(q_len) * request.kv_heads
+            )
+            if count == 1 or (q_len >= PREFILL_ROWS and not request.listed):
+                break
+            splits[q_len] = count
+
+        follow_tokens = request.packed and (longest >= PREFILL_ROWS or request.listed)
+        unsplit_groups = 1 if follow_tokens else tiles(longest)
+        sequence_groups = max([unsplit_groups, *(tiles(q_len) * count for q_len, count in splits.items())])
+        groups = (request.sequences + request.packed) * sequence_groups + follow_tokens * tiles(request.q_len)
+        fields = self.fields | {
+            "tile_rows": tile_rows,
+            "min_q_len": min_q_len,
+            "max_q_len": max_q_len,
+            "sequence_groups": sequence_groups,
+            "groups_follow_tokens": follow_tokens,
+            "heads_together": self._heads_together(longest),
+        }
+        merge_tokens = min(longest, PACKED_MERGE_TOKENS) if request.packed else longest
+        if splits:
+            fields |= self._split_fields(splits) | {"split_keys": split_keys, "merge_tokens": merge_tokens}
+        self.plan.launch(kernel, groups * request.kv_heads, "AttentionParams", **fields)
+        if splits:
+            merge = self.plan.instance("attention_merge_splits")
+            row_waves = max(ceil_div(request.dv, MERGE_CHANNELS), 1)
+            waves = request.sequences * merge_tokens * request.q_heads * row_waves
+            self.plan.launch(merge, ceil_div(waves * WAVE_SIZE, merge.threads), "AttentionParams", **fields)
+
+    def _heads_together(self, q_len: int) -> int:
+        request = self.request
+        if q_len < PREFILL_ROWS or request.listed:
+            return request.kv_heads  # they lie side by side in memory
+        head_bytes = request.slot_bound * (request.d + request.dv) * request.k.element_bytes
+        return min(max(CACHE_BYTES // head_bytes, 1), request.sequences * request.kv_heads or 1)
+
+    def _split_fields(self, splits: dict[int, int]) -> dict[str, FieldValue]:
+        """Slots go by sequence or, where that takes less room, by packed token."""
+        request = self.request
+        owners, slots = request.sequences, max(q_len * count for q_len, count in splits.items())
+        token_slots = max(splits.values())
+        by_token = request.packed and request.q_len * token_slots < owners * slots
+        shape = (
+            (1, request.q_heads, request.q_len * token_slots)
+            if by_token
+            else (owners, request.q_heads, slots)
+        )
+        channels = ceil_div(request.dv, RUN_ELEMENTS) * RUN_ELEMENTS
+        return {
+            "split_means": self.plan.temporary("split_means", "float32", (*shape, channels)),
+            "split_states": self.plan.temporary("split_states", "float32", (*shape, 2)),
+            "token_slots": token_slots if by_token else 0,
+        }
+
+    def _prepare(self, access: Access) -> dict[str, FieldValue]:
+        request, plan = self.request, self.plan
+
+        def cache(operand: Operand | None, cache_format: CacheFormat) -> Operand | None:
+            in_pairs = access == VECTORS and cache_format != CacheFormat.PLAIN
+            return plan.read_optional(operand, BYTE_PAIRS if in_pairs else access)
+
+        indices = plan.read_optional(request.indices)
+        fields: dict[str, FieldValue] = {
+            "q": plan.read(request.q, access),
+            "k": cache(request.k, request.k_format),
+            "v": cache(request.v, request.v_format),
+            "out": request.out and plan.write(request.out),
+            "out_q8": request.out_q8 and plan.write(request.out_q8),
+            "lse": request.lse,
+            "indices": indices and indices.with_new_axis(indices.rank - 1),
+        }
+        for name in (
+            "gate",
+            "mask",
+            "sinks",
+            "alibi_slopes",
+            "kv_lens",
+            "block_table",
+            "cu_seqlens_q",
+            "cu_seqlens_k",
+        ):
+            fields[name] = plan.read_optional(getattr(request, name))
+        for name in (
+            "scale",
+            "v_scale",
+            "softcap",
+            "k_format",
+            "v_format",
+            "window_left",
+            "window_right",
+            "sequences",
+            "head_ratio",
+        ):
+            fields[name] = getattr(request, name)
+
+        if request.max_visible is not None:
+            lists = (*request.q.shape[:-2], request.kv_heads)
+            fields["indices"] = plan.temporary("indices", "int32", (*lists, request.slot_bound))
+            fields["index_counts"] = counts = plan.temporary("index_counts", "int32", lists)
+            plan.launch(plan.instance("attention_list_visible"), counts.size, "AttentionParams", **fields)
+        return fields
