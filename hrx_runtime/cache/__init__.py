@@ -1,0 +1,1 @@
+"""Filling a KV cache: rotary embedding, and appending rows in any cache format."""

@@ -1,0 +1,168 @@
+"""Validation and matcher of `rope`."""
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from ..dispatch import validation as check
+from ..dispatch.operand import Operand
+from ..dispatch.plan import FieldValue, Plan
+from ..dispatch.registry import MAX_EXTENT, Operands, Operation, Parameter
+from ..dispatch.validation import FLOAT_TYPES, INTEGER_TYPES
+from .tokens import expect_reachable, token_axes
+
+DEFAULT_THETA = 10000.0
+MAX_SECTIONS = 4
+
+
+class SectionMode(IntEnum):
+    """As in hip/cache/params.h."""
+
+    CONTIGUOUS = 0
+    CYCLIC = 1
+    AXIAL = 2
+
+
+@dataclass(frozen=True)
+class RopeRequest:
+    x: Operand
+    out: Operand
+    positions: Operand
+    inv_freq: Operand | None
+    theta: float
+    sections: tuple[int, ...]
+    """The pairs that follow each position axis. A text rotation has one section."""
+    section_mode: SectionMode
+    interleaved: bool
+    scale: float
+
+    @property
+    def pairs(self) -> int:
+        return sum(self.sections)
+
+
+def _pairs(rotary_dim: Any, d: int) -> int:
+    if not (rotary_dim is None or check.is_integer(rotary_dim)):
+        raise TypeError(f"rotary_dim is {rotary_dim!r}; an integer is wanted")
+    channels = d if rotary_dim is None else int(rotary_dim)
+    if channels % 2 or not 2 <= channels <= d:
+        was = f"None and x has d={d}" if rotary_dim is None else channels
+        raise ValueError(f"rotary_dim is {was}; an even number from 2 to d={d} is wanted")
+    return channels // 2
+
+
+def _section_mode(name: object) -> SectionMode:
+    modes = {mode.name.lower(): mode for mode in SectionMode}
+    if not isinstance(name, str) or name not in modes:
+        raise ValueError(f"section_mode is {name!r}; {' or '.join(map(repr, modes))} is wanted")
+    return modes[name]
+
+
+def _sections(sections: object, mode: SectionMode, pairs: int) -> tuple[int, ...]:
+    if sections is None:
+        if mode != SectionMode.CONTIGUOUS:
+            raise ValueError(f"section_mode is {mode.name.lower()!r} and sections is None; both are wanted")
+        return (pairs,)
+    if not (isinstance(sections, tuple | list) and all(map(check.is_integer, sections))):
+        raise TypeError(f"sections is {sections!r}; a list of integers is wanted")
+    if sum(sections) != pairs or min(sections) < 1:
+        raise ValueError(
+            f"sections is {sections!r}; positive counts that add up to the {pairs} rotated pairs are wanted"
+        )
+    return tuple(map(int, sections))
+
+
+def _validate(
+    plan: Plan,
+    operands: Operands,
+    theta: object,
+    rotary_dim: object,
+    interleaved: object,
+    sections: object,
+    section_mode: object,
+    scale: object,
+) -> RopeRequest:
+    x, positions = (check.required(operands.get(name), name) for name in ("x", "positions"))
+    inv_freq, out = operands.get("inv_freq"), operands.get("out")
+    tokens = token_axes(x)
+    heads, d = x.shape[-2:]
+    pairs, mode = _pairs(rotary_dim, d), _section_mode(section_mode)
+    section_pairs = _sections(sections, mode, pairs)
+
+    axes = {} if sections is None else {"axes": len(section_pairs)}
+    if positions.rank == len(axes) + 1:
+        check.expect(positions, INTEGER_TYPES, **axes, tokens=tokens["tokens"])
+    elif positions.rank == len(axes) + 2 and positions.shape[-2] == 1:
+        check.expect(positions, INTEGER_TYPES, **axes, batch=1, tokens=tokens["tokens"])
+    else:
+        check.expect(positions, INTEGER_TYPES, **axes, **tokens)
+    expect_reachable(positions, plan)
+    check.expect(inv_freq, FLOAT_TYPES, pairs=pairs)
+    if inv_freq and theta is not None:
+        raise ValueError(f"theta is {theta!r} and inv_freq is given; only one of them is wanted")
+    check.expect(out, [x.dtype], **tokens, heads=heads, d=d)
+
+    if out:
+        plan.in_place.append((out, x))
+    return RopeRequest(
+        x=x,
+        out=plan.result("out", x.dtype, x.shape, out),
+        positions=positions.with_new_axis(1) if axes and positions.rank == 2 else positions,
+        inv_freq=inv_freq,
+        theta=DEFAULT_THETA if theta is None else check.real("theta", theta, at_least=1),
+        sections=section_pairs,
+        section_mode=mode,
+        interleaved=check.flag("interleaved", interleaved),
+        scale=check.real("scale", scale),
+    )
+
+
+def _section_fields(request: RopeRequest) -> dict[str, FieldValue]:
+    fields: dict[str, FieldValue] = {"sections": len(request.sections), "section_mode": request.section_mode}
+    for axis, pairs in enumerate(request.sections):
+        ratio = request.theta ** (
+            -1 / (pairs if request.section_mode == SectionMode.AXIAL else request.pairs)
+        )
+        low, high = struct.unpack("<ii", struct.pack("<d", ratio))
+        fields |= {f"section_pairs[{axis}]": pairs, f"ratio_low[{axis}]": low, f"ratio_high[{axis}]": high}
+    return fields
+
+
+def _match(request: RopeRequest, plan: Plan) -> str | None:
+    kernel, x = plan.instance("rope"), request.x
+    if 2 * request.pairs > (most := kernel.constants["max_rotary_dim"]):
+        return f"rotary_dim is {2 * request.pairs}, and it takes at most {most}"
+    if len(request.sections) > MAX_SECTIONS:
+        return f"there are {len(request.sections)} sections, and it takes at most {MAX_SECTIONS}"
+    token_elements = x.shape[-2] * x.shape[-1]
+    if token_elements > MAX_EXTENT:
+        return f"a token has {token_elements} elements, and it takes at most {MAX_EXTENT}"
+    if x.size:
+        plan.launch(
+            kernel,
+            x.size // token_elements,
+            "RopeParams",
+            x=plan.read(x),
+            out=plan.write(request.out),
+            positions=plan.read(request.positions),
+            inv_freq=plan.read_optional(request.inv_freq),
+            pairs=request.pairs,
+            interleaved=request.interleaved,
+            scale=request.scale,
+            **_section_fields(request),
+        )
+    return None
+
+
+ROPE = Operation(
+    "rope",
+    (
+        Parameter("x"),
+        Parameter("positions", small="integer"),
+        Parameter("inv_freq", small="real"),
+        Parameter("out"),
+    ),
+    _validate,
+    {"rope": _match},
+)
