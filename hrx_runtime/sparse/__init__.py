@@ -1,0 +1,1 @@
+"""The pooled top-k indexer, which chooses the keys of sparse attention."""
