@@ -1,5 +1,5 @@
 // The angle by which rope turns each pair. It is float64 until whole quarter turns are taken off: a float32
-// angle is already 0.004 radians out at position 100,000.
+// angle has steps of 0.008 radians at position 100,000.
 #pragma once
 
 #include "cache/params.h"
