@@ -1,4 +1,4 @@
-"""Attention kernels for AMD gfx11 GPUs, with NVIDIA and CPU targets built from the same source."""
+"""Attention and delta-net kernels for AMD gfx11 GPUs, with NVIDIA and CPU targets from the same source."""
 
 import pkgutil
 
@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from .attn.api import attention, merge_attention, sink_rescale
+from .delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm, l2_norm
 from .dispatch.errors import AliasError, UnsupportedError
 from .dispatch.plan import Plan
 from .dispatch.registry import explain
@@ -15,7 +16,11 @@ __all__ = [
     "Plan",
     "UnsupportedError",
     "attention",
+    "causal_conv1d",
     "explain",
+    "gated_delta_rule",
+    "gated_rms_norm",
+    "l2_norm",
     "merge_attention",
     "sink_rescale",
 ]

@@ -11,10 +11,13 @@ class Access:
 
     vectors: bool = False
     """Rows move in 16-byte pieces, so the last axis is packed and every row is aligned."""
+    nested: bool = False
+    """The view is a slice of a packed buffer: each axis that moves steps over all of the axes inside it."""
 
 
 ELEMENTS = Access()
 VECTORS = Access(vectors=True)
+NESTED = Access(nested=True)
 
 
 def stride_fault(operand: Operand, access: Access) -> str | None:
@@ -32,4 +35,18 @@ def stride_fault(operand: Operand, access: Access) -> str | None:
             return f"axis {axis} has a stride of {stride_bytes} bytes, not a multiple of {unit_bytes}"
     if operand.alignment_bytes < unit_bytes:
         return f"its address is aligned to {operand.alignment_bytes} bytes, not {unit_bytes}"
+    return _nesting_fault(operand) if access.nested else None
+
+
+def _nesting_fault(operand: Operand) -> str | None:
+    span_bytes = operand.element_bytes
+    # Of two axes with equal strides, the earlier one counts as the outer.
+    for axis in sorted(range(operand.rank), key=lambda axis: (abs(operand.stride_bytes[axis]), -axis)):
+        extent, stride_bytes = operand.shape[axis], operand.stride_bytes[axis]
+        if extent > 1 and 0 < abs(stride_bytes) < span_bytes:
+            return (
+                f"axis {axis} has a stride of {stride_bytes} bytes, less than the {span_bytes} that the axes "
+                "inside it span"
+            )
+        span_bytes += (extent - 1) * abs(stride_bytes)
     return None

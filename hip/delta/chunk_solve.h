@@ -1,0 +1,198 @@
+// The part of a chunk that does not depend on the state; see chunk.h. A workgroup takes one chunk of one key
+// head. Its dot products serve all of that head's value heads, which then take a wave each.
+#pragma once
+
+#include "delta/chunk.h"
+
+namespace hrx::delta {
+
+template <class Config>
+class ChunkSolve {
+  static constexpr int kKeyDim = Config::head_dim;
+  static constexpr int kWaves = kStagingThreads / kWaveSize;
+  static_assert(Config::threads == kStagingThreads && Config::tokens == kChunkTokens &&
+                Config::record_bytes >= sizeof(ChunkRecord));
+  // Past this sum of squares in a row of A, a chunk is precise. Unrelated keys give under 32 / dk.
+  static constexpr float kStrongCoupling = 2;
+
+  using Rows = ChunkRows<kKeyDim>;
+  enum Side { kQueries, kKeys };
+
+  struct Gates {
+    float g, beta;
+  };
+
+ public:
+  using Params = DeltaParams;
+  static constexpr int kThreads = Config::threads;
+
+  // Matrices are kept as [j][i]: lane i reads and writes without bank conflicts, and a column is adjacent.
+  struct Shared {
+    union {
+      RowTile<kChunkTokens, kKeyDim> directions[2];
+      alignas(kChunkBytes) float coupling[kWaves][kChunkTokens][kChunkTokens];
+    };
+    float dots[2][kChunkTokens][kChunkTokens + 4];
+    RowLength lengths[2][kChunkTokens];
+    alignas(kChunkBytes) float decays[kWaves][kChunkTokens];
+  };
+
+  static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    const u32 key_heads = p.k.extent[kHead];
+    const int slot = group_index() / key_heads, key_head = group_index() % key_heads;
+    const Sequence sequence = ChunkSlots::owner(p.sequences, slot);
+    const int first = (slot - ChunkSlots::first_of(p.sequences, sequence)) * kChunkTokens;
+    const int end = chunked_tokens(p, sequence);
+    if (first < 0 || first >= end) return;
+
+    const int members = p.v.extent[kHead] / key_heads;
+    // Tokens past the end neither decay nor write.
+    const auto load_gates = [&](int member) HRX_INLINE_LAMBDA -> Gates {
+      if (member >= members || first + lane_index() >= end) return {};
+      const int token = sequence.first_token + first + lane_index(),
+                head = value_head_of(p, key_head, member);
+      return {load_float(p.g, sequence.batch, token, head), load_float(p.beta, sequence.batch, token, head)};
+    };
+
+    auto queries = Rows::fetch(p.q, sequence, key_head), keys = Rows::fetch(p.k, sequence, key_head);
+    const int token = first + Rows::first_token();
+    queries.start(token, end);
+    keys.start(token, end);
+    Gates gates = load_gates(wave_index());
+    stage(queries, token, end, kQueries, shared);
+    stage(keys, token, end, kKeys, shared);
+    barrier();
+    multiply_keys(shared);
+
+    for (int member = wave_index(); member - wave_index() < members; member += kWaves) {
+      shared.decays[wave_index()][lane_index()] = exp_fast(gates.g);
+      barrier();
+      ChunkRecord& record = record_at(p, slot, value_head_of(p, key_head, lesser(member, members - 1)));
+      const bool precise = member < members && couple(p, gates.beta, shared, record);
+      barrier();
+      if (member < members) invert(shared, precise, record);
+      gates = load_gates(member + kWaves);
+    }
+  }
+
+ private:
+  static HRX_DEVICE void stage(const typename Rows::Fetch& fetch, int token, int end, Side side,
+                               Shared& shared) {
+    Run runs[Rows::kTokens];
+    fetch.finish(token, end, runs);
+    HRX_UNROLL
+    for (int i = 0; i < Rows::kTokens; ++i) {
+      const RowLength length = measure_row<Rows::kLanes>(1, [&](int) HRX_INLINE_LAMBDA { return runs[i]; });
+      const int row = Rows::first_token() + i;
+      shared.directions[side].chunk(row, Rows::run_index()) =
+          to_float16(scaled(runs[i], length.unit.inverse));
+      if (Rows::run_index() == 0) shared.lengths[side][row] = length;
+    }
+  }
+
+  // Q K^T and K K^T. A wave takes one block of each; the block above the diagonal is not needed.
+  static HRX_DEVICE void multiply_keys(Shared& shared) {
+    const int first_i = wave_index() / kTokenTiles * kTileSize,
+              first_j = wave_index() % kTokenTiles * kTileSize;
+    if (first_j > first_i) return;
+    Accumulator dots[2] = {};
+    HRX_UNROLL
+    for (int channel = 0; channel < kKeyDim; channel += kTileSize) {
+      const Operand keys = shared.directions[kKeys].right_operand(first_j, channel);
+      HRX_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        multiply_add<Float16>(dots[side], shared.directions[side].left_operand(first_i, channel), keys);
+      }
+    }
+    HRX_UNROLL
+    for (int e = 0; e < Accumulator::kElements; ++e) {
+      const int i = first_i + accumulator_row(lane_index(), row_slot(e));
+      const int j = first_j + accumulator_column(lane_index(), e);
+      HRX_UNROLL
+      for (int side = 0; side < 2; ++side) shared.dots[side][j][i] = dots[side].value[e];
+    }
+  }
+
+  static HRX_DEVICE float gain_of(const Params& p, const RowLength& length) {
+    return p.l2norm ? length.normaliser(p.root_eps) : length.unit.size;
+  }
+
+  // Lane i finds row i of A and of P, and token i's factors. Returns whether the chunk is precise.
+  static HRX_DEVICE bool couple(const Params& p, float beta, Shared& shared, ChunkRecord& record) {
+    const int i = pinned(lane_index()), wave = wave_index();
+    const RowLength query = shared.lengths[kQueries][i], key = shared.lengths[kKeys][i];
+    // Restores the length that rounding took from a float32 key: at beta = 2, any excess would compound.
+    const float rounded_squares = shared.dots[kKeys][i][i];
+    const float key_gain =
+        rounded_squares == 0 ? 0 : gain_of(p, key) * square_root(key.squares * reciprocal(rounded_squares));
+    const float value_gain = key_gain * beta, feedback = value_gain * key_gain;
+
+    // Decays are running products. Differences of cumulative sums would lose small gates after a huge one.
+    float scores[kChunkTokens], decay = 1, to_end = 1, strength = 0;
+    HRX_UNROLL
+    for (int j = kChunkTokens - 1; j >= 0; --j) {
+      const float score = decay * shared.dots[kQueries][j][i];
+      const float dot = decay * shared.dots[kKeys][j][i];
+      const float coupling = j < i ? feedback * dot : 0;
+      scores[j] = j <= i ? score : 0;
+      shared.coupling[wave][j][i] = coupling;
+      strength = fused(coupling, coupling, strength);
+      const float gate = shared.decays[wave][j];
+      decay *= j <= i ? gate : 1;
+      to_end *= j <= i ? 1 : gate;
+    }
+    const bool precise = wave_any(strength > kStrongCoupling);
+    store_row(kScores, scores, 1, precise, record);
+
+    record.query_scale[i] = query.unit.inverse;
+    record.key_scale[i] = key.unit.inverse;
+    record.factors.value_gain[i] = value_gain;
+    record.factors.recall_gain[i] = feedback * decay;
+    record.factors.query_gain[i] = p.scale * gain_of(p, query);
+    record.factors.from_start[i] = decay;
+    record.factors.to_end[i] = to_end;
+    return precise;
+  }
+
+  // Lane i finds row i of (I + A)^-1 by substitution, in float32.
+  static HRX_DEVICE void invert(const Shared& shared, bool precise, ChunkRecord& record) {
+    const int i = pinned(lane_index());
+    float row[kChunkTokens], peak = 0;
+    HRX_UNROLL
+    for (int j = kChunkTokens - 1; j >= 0; --j) {
+      row[j] = j == i;
+      HRX_UNROLL
+      for (int m = kChunkTokens - 1; m > j; --m) {
+        row[j] = fused(-row[m], shared.coupling[wave_index()][j][m], row[j]);
+      }
+      peak = max_number(peak, magnitude(row[j]));
+      if (j % 2 == 0) schedule_boundary();
+    }
+    const Unit unit = Unit::fitting<1>(lanes_max<kWaveSize>(peak));
+    store_row(kInverse, row, unit.inverse, precise, record);
+    if (i == 0) {
+      record.factors.inverse_unit = unit.size;
+      record.factors.precise = precise;
+    }
+  }
+
+  static HRX_DEVICE void store_row(Triangle which, const float (&row)[kChunkTokens], float scale,
+                                   bool precise, ChunkRecord& record) {
+    const int i = lane_index();
+    HRX_UNROLL
+    for (int j = 0; j < kChunkTokens; j += kChunkSize) {
+      if (j / kTileSize > i / kTileSize) continue;
+      const int position = Triangles::position(i, Triangles::tile_column(which, j) / kChunkSize);
+      Run run;
+      HRX_UNROLL
+      for (int c = 0; c < kChunkSize; ++c) run.value[c] = row[j + c] * scale;
+      record.high.chunks[position] = to_float16(run);
+      if (!precise) continue;
+      HRX_UNROLL
+      for (float& x : run.value) x = float16_remainder(x);
+      record.low.chunks[position] = to_float16(run);
+    }
+  }
+};
+
+}  // namespace hrx::delta

@@ -1,0 +1,258 @@
+// The delta rule token by token, all in float32: decode, snapshots, and whatever is not chunked.
+//
+// A workgroup keeps `columns` value columns of one head's state in registers. A wave holds whole rows of
+// them, so the state moves in full cache lines and a key element is the same for all lanes.
+#pragma once
+
+#include "delta/row_norm.h"
+#include "delta/sequences.h"
+
+namespace hrx::delta {
+
+template <class Config>
+class Recurrent {
+  static constexpr int kKeyDim = Config::head_dim;
+  static constexpr int kColumns = Config::columns;
+  static constexpr int kStagedTokens = Config::tokens;
+  static constexpr int kWaves = Config::threads / kWaveSize;
+  static constexpr int kWaveRows = kKeyDim / kWaves;
+  static constexpr int kLaneColumns = kColumns / kWaveSize;
+  static constexpr int kKeyPieces = (kKeyDim + kPieceChannels - 1) / kPieceChannels;
+  static_assert(kColumns <= kPieceChannels && kStagedTokens <= 2 * kWaves);
+
+  enum Input { kQuery, kKey, kValue, kDecay, kBeta, kInputs };
+
+  struct alignas(kLaneColumns * sizeof(float)) LaneColumns {
+    float value[kLaneColumns];
+  };
+  struct alignas(kChunkBytes) StagedToken {
+    float q[kKeyDim], k[kKeyDim], decay[kKeyDim];
+    LaneColumns v[kWaveSize];
+    float beta;
+  };
+  using WaveSums = LaneColumns[kWaves][kWaveSize];
+
+ public:
+  using Params = DeltaParams;
+  static constexpr int kThreads = Config::threads;
+
+  struct Shared {
+    StagedToken tokens[kStagedTokens];
+    alignas(kChunkBytes) WaveSums recalled[2];  // alternating, so that a token needs one barrier
+    alignas(kChunkBytes) WaveSums outputs[kStagedTokens];
+  };
+
+  static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    const u32 column_tiles = ceil_div(p.v.extent[kChannel], kColumns), heads = p.v.extent[kHead];
+    const u32 group = group_index();
+    const Sequence sequence = find_sequence(p.sequences, group / column_tiles / heads);
+    Recurrent head(p, shared, sequence, group / column_tiles % heads, group % column_tiles * kColumns);
+    if (sequence.skipped()) return head.store_zeros();
+
+    const int first = chunked_tokens(p, sequence);
+    if (first > 0 && first == sequence.length) return;
+    head.load_state(first > 0 ? p.final_state : p.initial_state);
+    for (int token = first; token < sequence.length; token += kStagedTokens) {
+      const int count = lesser(kStagedTokens, sequence.length - token);
+      head.stage(token, count);
+      barrier();
+      HRX_NO_UNROLL
+      for (int i = 0; i < count; ++i) {
+        head.step(i);
+        head.store_snapshot(token + i);
+      }
+      barrier();
+      head.store_outputs(token, count);
+    }
+    head.store_state(p.final_state, locate(p.final_state, sequence.state_slot, head.head_));
+  }
+
+ private:
+  HRX_DEVICE Recurrent(const Params& p, Shared& shared, const Sequence& sequence, int head, int first_column)
+      : p_(p), shared_(shared), sequence_(sequence), head_(head), first_column_(first_column) {}
+
+  HRX_DEVICE int first_row() const { return wave_index() * kWaveRows; }
+
+  template <int Rank>
+  HRX_DEVICE char* token_row(const Tensor<Rank>& tensor, int token, int head) const {
+    return locate(tensor, sequence_.batch, sequence_.first_token + token, head);
+  }
+
+  // Calls `move(address, registers)` for this lane's part of the [key, value] matrix at `matrix`.
+  template <int Rank, class Move>
+  HRX_DEVICE void for_each_state_part(const Tensor<Rank>& tensor, char* matrix, const Move& move) {
+    const i64 row_stride_bytes = tensor.stride_bytes[Rank - 2];
+    const i64 column_stride_bytes = tensor.stride_bytes[Rank - 1];
+    const int column = first_column_ + pinned(lane_index()) * kLaneColumns;
+    const int rows = tensor.extent[Rank - 2] - pinned(first_row());
+    const int columns = tensor.extent[Rank - 1] - column;
+    char* address = matrix + first_row() * row_stride_bytes + column * column_stride_bytes;
+    const bool whole = rows >= kWaveRows && columns >= kLaneColumns && column_stride_bytes == sizeof(float) &&
+                       (reinterpret_cast<u64>(address) | row_stride_bytes) % sizeof(LaneColumns) == 0;
+    if (whole) {
+      HRX_UNROLL
+      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+        move(at<LaneColumns>(address), state_[row]);
+      }
+      return;
+    }
+    HRX_UNROLL
+    for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        if (row < rows && c < columns)
+          move(at<float>(address + c * column_stride_bytes), state_[row].value[c]);
+      }
+    }
+  }
+
+  HRX_DEVICE void load_state(const Tensor<4>& states) {
+    if (!states.data) return;
+    for_each_state_part(states, locate(states, sequence_.state_slot, head_),
+                        [](const auto& memory, auto& held) HRX_INLINE_LAMBDA { held = memory; });
+  }
+
+  template <int Rank>
+  HRX_DEVICE void store_state(const Tensor<Rank>& tensor, char* matrix) {
+    for_each_state_part(tensor, matrix,
+                        [](auto& memory, const auto& held) HRX_INLINE_LAMBDA { memory = held; });
+  }
+
+  HRX_DEVICE void store_snapshot(int token) {
+    if (!p_.snapshots.data) return;
+    const int snapshot = token - sequence_.length + p_.snapshots.extent[1];
+    if (snapshot >= 0) store_state(p_.snapshots, locate(p_.snapshots, sequence_.index, snapshot, head_));
+  }
+
+  // A wave takes one input of two tokens, so a decode step waits for memory once.
+  HRX_DEVICE void stage(int first_token, int count) {
+    HRX_NO_UNROLL
+    for (int task = wave_index(); task < kInputs * ceil_div(count, 2); task += kWaves) {
+      const int input = task % kInputs;
+      const int index = task / kInputs * 2 + pinned(lane_index()) / kRowLanes;
+      // An odd count's spare half-wave repeats the last token into a place that is never read.
+      const int token = first_token + lesser(index, count - 1);
+      StagedToken& staged = shared_.tokens[index];
+      if (input == kQuery || input == kKey) {
+        stage_key_row(input == kQuery ? p_.q : p_.k, token, input == kQuery ? staged.q : staged.k);
+      } else if (input == kValue) {
+        const Run run = load_run(p_.v, token_row(p_.v, token, head_), first_column_ + piece_channel(0));
+        if (piece_channel(0) < kColumns)
+          store_aligned_floats(&staged.v[piece_channel(0) / kLaneColumns], run);
+      } else if (input == kDecay) {
+        stage_decay(token, staged.decay);
+      } else if (lane_index() % kRowLanes == 0) {
+        staged.beta = load_float(token_row(p_.beta, token, head_), p_.beta.dtype);
+      }
+    }
+  }
+  static_assert(kStagedTokens % 2 == 0);
+
+  HRX_DEVICE void stage_key_row(const Tensor<4>& tensor, int token, float* staged) const {
+    const char* row = token_row(tensor, token, key_head_of(p_, head_));
+    const auto load = [&](int piece)
+                          HRX_INLINE_LAMBDA { return load_run(tensor, row, piece_channel(piece)); };
+    const Run first = load(0);
+    const auto run_of = [&](int piece) HRX_INLINE_LAMBDA { return piece == 0 ? first : load(piece); };
+    const RowLength length = p_.l2norm ? measure_row<kRowLanes>(kKeyPieces, run_of) : RowLength{};
+    for (int piece = 0; piece < kKeyPieces && piece_channel(piece) < kKeyDim; ++piece) {
+      const Run run = run_of(piece);
+      store_aligned_floats(staged + piece_channel(piece),
+                           p_.l2norm ? normalised(run, length, p_.root_eps) : run);
+    }
+  }
+
+  HRX_DEVICE void stage_decay(int token, float* staged) const {
+    const char* row = token_row(p_.g, token, head_);
+    for (int piece = 0; piece < kKeyPieces && piece_channel(piece) < kKeyDim; ++piece) {
+      Run run;
+      if (p_.g.extent[kChannel] == 1) {
+        const float g = load_float(row, p_.g.dtype);
+        HRX_UNROLL
+        for (float& x : run.value) x = g;
+      } else {
+        run = load_run(p_.g, row, piece_channel(piece));
+      }
+      HRX_UNROLL
+      for (float& x : run.value) x = exp_fast(x);
+      store_aligned_floats(staged + piece_channel(piece), run);
+    }
+  }
+
+  HRX_DEVICE void step(int index) {
+    const StagedToken& token = shared_.tokens[index];
+    const int lane = lane_index();
+    LaneColumns recalled = {};
+    HRX_UNROLL
+    for (int row = 0; row < kWaveRows; ++row) {
+      const float decay = token.decay[first_row() + row], k = token.k[first_row() + row];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        state_[row].value[c] *= decay;
+        recalled.value[c] = fused(k, state_[row].value[c], recalled.value[c]);
+      }
+    }
+    WaveSums& parts = shared_.recalled[index % 2];
+    parts[wave_index()][lane] = recalled;
+    barrier();
+
+    recalled = parts[0][lane];
+    HRX_UNROLL
+    for (int wave = 1; wave < kWaves; ++wave) {
+      const LaneColumns part = parts[wave][lane];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) recalled.value[c] += part.value[c];
+    }
+    LaneColumns written = token.v[lane], output = {};
+    HRX_UNROLL
+    for (int c = 0; c < kLaneColumns; ++c)
+      written.value[c] = token.beta * (written.value[c] - recalled.value[c]);
+    HRX_UNROLL
+    for (int row = 0; row < kWaveRows; ++row) {
+      const float q = token.q[first_row() + row] * p_.scale, k = token.k[first_row() + row];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        state_[row].value[c] = fused(k, written.value[c], state_[row].value[c]);
+        output.value[c] = fused(q, state_[row].value[c], output.value[c]);
+      }
+    }
+    shared_.outputs[index][wave_index()][lane] = output;
+  }
+
+  // Half a wave finishes one token. The planner fuses the norm only when a workgroup has the whole row.
+  HRX_DEVICE void store_outputs(int first_token, int count) const {
+    if (wave_index() * 2 >= count) return;
+    const int index = pinned(thread_index()) / kRowLanes, channel = first_column_ + piece_channel(0);
+    const bool live = index < count && piece_channel(0) < kColumns && channel < p_.out.extent[kChannel];
+    Run run = {};
+    if (live) {
+      HRX_UNROLL_BY(2)
+      for (int wave = 0; wave < kWaves; ++wave) {
+        const Run part = load_aligned_floats(&shared_.outputs[index][wave][piece_channel(0) / kLaneColumns]);
+        HRX_UNROLL
+        for (int i = 0; i < kChunkSize; ++i) run.value[i] += part.value[i];
+      }
+    }
+    if (p_.norm_gate.data) {
+      const RowLength length = measure_row<kRowLanes>(1, [&](int) HRX_INLINE_LAMBDA { return run; });
+      const char* gate_row = token_row(p_.norm_gate, first_token + index, head_);
+      if (live) run = apply_norm(p_.norm, run, length, p_.norm_gate, gate_row, channel);
+    }
+    if (live) store_run(p_.out, token_row(p_.out, first_token + index, head_), channel, run);
+  }
+
+  HRX_DEVICE void store_zeros() const {
+    if (piece_channel(0) >= kColumns) return;
+    for (int token = thread_index() / kRowLanes; token < sequence_.length; token += kThreads / kRowLanes) {
+      store_run(p_.out, token_row(p_.out, token, head_), first_column_ + piece_channel(0), {});
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const Sequence sequence_;
+  const int head_, first_column_;
+  LaneColumns state_[kWaveRows] = {};
+};
+
+}  // namespace hrx::delta

@@ -1,0 +1,98 @@
+"""Which delta-rule kernels take a request, and with what grids.
+
+Whether a sequence is chunked follows from its own length. Packed lengths are known only on the device, so
+both kinds of kernel are then launched, and each passes over the other's tokens.
+"""
+
+from functools import partial
+
+from ..dispatch.operand import ceil_div
+from ..dispatch.plan import FieldValue, Plan
+from ..dispatch.registry import MAX_EXTENT, Matcher
+from ..dispatch.strides import NESTED
+from .norm import NormRequest, launch_norm
+from .request import DeltaRequest
+
+MIN_CHUNKED_TOKENS = 16
+TUNED_WIDTHS = (64, 128)
+"""A narrower key is padded to the next of these."""
+
+
+def match_prefill(request: DeltaRequest, plan: Plan) -> str | None:
+    if request.per_channel_decay:
+        return "takes one decay for each head, not one for each channel"
+    tokens = request.sequences.tokens - request.sequences.snapshot_count
+    if tokens < MIN_CHUNKED_TOKENS:
+        return f"takes {MIN_CHUNKED_TOKENS} or more tokens without a snapshot, not {max(tokens, 0)}"
+    return _match_tuned(request, plan, chunked=True)
+
+
+def match_general(request: DeltaRequest, plan: Plan) -> str | None:
+    limit = plan.instance("delta_general").constants["head_dim"]
+    if request.dk > limit:
+        return _width_reason(request, limit)
+    return _launch(request, plan, "delta_general", None)
+
+
+def _match_tuned(request: DeltaRequest, plan: Plan, *, chunked: bool) -> str | None:
+    for width in TUNED_WIDTHS:
+        if request.dk <= width:
+            return _launch(request, plan, f"delta_decode_d{width}", width if chunked else None)
+    return _width_reason(request, TUNED_WIDTHS[-1])
+
+
+MATCHERS: dict[str, Matcher[DeltaRequest]] = {
+    "delta_prefill": match_prefill,
+    "delta_decode": partial(_match_tuned, chunked=False),
+    "delta_general": match_general,
+}
+
+
+def _width_reason(request: DeltaRequest, limit: int) -> str:
+    return f"takes key widths up to {limit}, not dk={request.dk}"
+
+
+def _launch(request: DeltaRequest, plan: Plan, recurrent_name: str, chunked_width: int | None) -> str | None:
+    sequences, norm = request.sequences, request.output_norm
+    all_heads = sequences.count * request.v_heads
+    if all_heads == 0:
+        return None
+    recurrent = plan.instance(recurrent_name)
+    g = plan.read(request.g)
+    fields: dict[str, FieldValue] = {
+        "q": plan.read(request.q, NESTED),
+        "k": plan.read(request.k, NESTED),
+        "v": plan.read(request.v, NESTED),
+        "g": g if request.per_channel_decay else g.with_new_axis(3),
+        "beta": plan.read(request.beta),
+        "scale": request.scale,
+        "l2norm": request.l2norm,
+        "root_eps": request.root_eps,
+        "tiled_heads": request.tiled_heads,
+        "min_chunked_tokens": MIN_CHUNKED_TOKENS if chunked_width else MAX_EXTENT + 1,
+        **sequences.fields(plan),
+    }
+
+    # The norm is fused where one workgroup has a whole row. Elsewhere it reads float32, for the same bits.
+    separate_norm = None
+    if norm and (chunked_width or request.dv > recurrent.constants["columns"]):
+        separate_norm = NormRequest(
+            plan.temporary("unnormalised", "float32", request.out.shape), request.out, norm
+        )
+    elif norm:
+        fields |= {"norm_gate": plan.read_optional(norm.gate), **norm.fields(plan)}
+    fields["out"] = separate_norm.x if separate_norm else plan.write(request.out)
+
+    if chunked_width:
+        solve, scan = (plan.instance(f"delta_{step}_d{chunked_width}") for step in ("solve", "scan"))
+        slots = sequences.tile_slots(solve.constants["tokens"])
+        record_bytes = solve.constants["record_bytes"]
+        fields["records"] = plan.temporary("records", "uint8", (slots, request.v_heads, record_bytes))
+        plan.launch(solve, slots * request.k_heads, "DeltaParams", **fields)
+        plan.launch(
+            scan, all_heads * ceil_div(request.dv, scan.constants["columns"]), "DeltaParams", **fields
+        )
+    if not chunked_width or sequences.cu_seqlens or sequences.state_indices or sequences.snapshot_count:
+        groups = all_heads * ceil_div(request.dv, recurrent.constants["columns"])
+        plan.launch(recurrent, groups, "DeltaParams", **fields)
+    return launch_norm(separate_norm, plan) if separate_norm else None
