@@ -23,13 +23,15 @@ find_package(Threads REQUIRED)
 add_library(hrx_launcher STATIC csrc/overlap.cpp csrc/driver_cuda.cpp csrc/driver_hip.cpp csrc/driver_sim.cpp)
 target_link_libraries(hrx_launcher PUBLIC ${CMAKE_DL_LIBS})
 
+file(GLOB layout_sources CONFIGURE_DEPENDS csrc/layouts/*.cpp)
 pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/dispatcher.cpp csrc/dlpack.cpp csrc/launch.cpp
-                    csrc/layouts.cpp csrc/operand.cpp csrc/plan.cpp)
-set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+                    csrc/layouts.cpp csrc/operand.cpp csrc/plan.cpp ${layout_sources})
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE hrx_launcher)
 install(TARGETS _native DESTINATION hrx_runtime)
 
-add_library(hrx_simulator OBJECT csrc/sim/fiber.cpp csrc/sim/wave.cpp csrc/sim/wmma.cpp)
+set(simulator_sources csrc/sim/fiber.cpp csrc/sim/wave.cpp csrc/sim/wmma.cpp)
+add_library(hrx_simulator OBJECT ${simulator_sources})
 target_compile_definitions(hrx_simulator PUBLIC HRX_SIMULATOR)
 target_compile_options(hrx_simulator PUBLIC -ffp-contract=off -fno-strict-aliasing -fno-math-errno)
 target_link_libraries(hrx_simulator PUBLIC Threads::Threads)
