@@ -4,7 +4,6 @@
 
 #include "attention/params.h"
 #include "common/params.h"
-#include "delta/params.h"
 
 namespace hrx {
 namespace {
@@ -50,16 +49,9 @@ void add(Layout& layout, const std::string& name, std::size_t offset, const T (*
     layout.size_bytes = sizeof(Params); \
     __VA_ARGS__;                        \
   }
-#define HRX_NORM_FIELDS \
-  HRX_FIELD(norm.weight), HRX_FIELD(norm.root_eps), HRX_FIELD(norm.gain), HRX_FIELD(norm.activation)
-#define HRX_SEQUENCE_FIELDS                                                                        \
-  HRX_FIELD(sequences.cu_seqlens), HRX_FIELD(sequences.state_indices), HRX_FIELD(sequences.count), \
-      HRX_FIELD(sequences.tokens), HRX_FIELD(sequences.state_slots), HRX_FIELD(initial_state),     \
-      HRX_FIELD(final_state), HRX_FIELD(snapshots)
 
 const std::map<std::string, Layout>& layouts() {
   using namespace attention;
-  using namespace delta;
   static const auto table = [] {
     std::map<std::string, Layout> all;
     HRX_LAYOUT(CopyParams, HRX_FIELD(source), HRX_FIELD(destination), HRX_FIELD(element_bytes),
@@ -74,13 +66,6 @@ const std::map<std::string, Layout>& layouts() {
     HRX_LAYOUT(MergeParams, HRX_FIELD(outs), HRX_FIELD(lses), HRX_FIELD(sinks), HRX_FIELD(out),
                HRX_FIELD(lse), HRX_FIELD(stacks));
     HRX_LAYOUT(SinkRescaleParams, HRX_FIELD(out), HRX_FIELD(lse), HRX_FIELD(sinks));
-    HRX_LAYOUT(DeltaParams, HRX_FIELD(q), HRX_FIELD(k), HRX_FIELD(v), HRX_FIELD(out), HRX_FIELD(g),
-               HRX_FIELD(beta), HRX_FIELD(records), HRX_FIELD(norm_gate), HRX_FIELD(scale),
-               HRX_FIELD(root_eps), HRX_FIELD(l2norm), HRX_FIELD(tiled_heads), HRX_FIELD(min_chunked_tokens),
-               HRX_NORM_FIELDS, HRX_SEQUENCE_FIELDS);
-    HRX_LAYOUT(ConvParams, HRX_FIELD(x), HRX_FIELD(out), HRX_FIELD(weight), HRX_FIELD(bias),
-               HRX_FIELD(activation), HRX_SEQUENCE_FIELDS);
-    HRX_LAYOUT(NormParams, HRX_FIELD(x), HRX_FIELD(gate), HRX_FIELD(out), HRX_NORM_FIELDS);
     return all;
   }();
   return table;

@@ -14,7 +14,8 @@
 //
 // Narrowing. The matrix units get float16 whatever the inputs' type, for its three more bits. Everything
 // is first divided by a power of two that is found from its own largest value, so nothing can overflow:
-//   Q, K        by row, to under 2; exact for 16-bit inputs. Norms are taken before, in float32.
+//   Q, K        by row, to under 2; exact for 16-bit inputs. Norms are taken before, in float32. Float32 keys
+//               go in as two terms, because the recurrence feeds on small differences between keys.
 //   P           needs none: at most 4 dk.
 //   (I + A)^-1  by chunk, to under 4.
 //   R           by value column, to under 2^8. W, a sum of 32 products, is then under 2^15.
@@ -108,5 +109,13 @@ HRX_DEVICE Chunk to_float16(const Run& run) {
 
 // What narrowing to float16 leaves out.
 HRX_DEVICE float float16_remainder(float x) { return x - float16_to_float(float_to_float16(x)); }
+
+HRX_DEVICE Chunk second_float16_terms(Run run) {
+  HRX_UNROLL
+  for (float& x : run.value) x = float16_remainder(x);
+  return to_float16(run);
+}
+
+HRX_DEVICE bool keys_have_two_terms(const DeltaParams& p) { return p.k.dtype == DType::float32; }
 
 }  // namespace hrx::delta

@@ -57,9 +57,9 @@ class ChunkScan {
       if ((tick - 1) % kTicksPerChunk == 0) {
         auto& chunk = shared.stages[(tick - 1) % kStages];
         if (wave_uniform(chunk.factors.precise)) {
-          state.template advance<true>(chunk);
+          state.template advance<true>(chunk, keys_have_two_terms(p));
         } else {
-          state.template advance<false>(chunk);
+          state.template advance<false>(chunk, keys_have_two_terms(p));
         }
       }
       end_tick();

@@ -16,7 +16,7 @@ class ChunkSolve {
   static constexpr float kStrongCoupling = 2;
 
   using Rows = ChunkRows<kKeyDim>;
-  enum Side { kQueries, kKeys };
+  enum Side { kQueries, kKeys, kKeyRemainders };
 
   struct Gates {
     float g, beta;
@@ -29,7 +29,7 @@ class ChunkSolve {
   // Matrices are kept as [j][i]: lane i reads and writes without bank conflicts, and a column is adjacent.
   struct Shared {
     union {
-      RowTile<kChunkTokens, kKeyDim> directions[2];
+      RowTile<kChunkTokens, kKeyDim> directions[3];
       alignas(kChunkBytes) float coupling[kWaves][kChunkTokens][kChunkTokens];
     };
     float dots[2][kChunkTokens][kChunkTokens + 4];
@@ -59,10 +59,10 @@ class ChunkSolve {
     queries.start(token, end);
     keys.start(token, end);
     Gates gates = load_gates(wave_index());
-    stage(queries, token, end, kQueries, shared);
-    stage(keys, token, end, kKeys, shared);
+    stage(queries, token, end, kQueries, false, shared);
+    stage(keys, token, end, kKeys, keys_have_two_terms(p), shared);
     barrier();
-    multiply_keys(shared);
+    multiply_keys(keys_have_two_terms(p), shared);
 
     for (int member = wave_index(); member - wave_index() < members; member += kWaves) {
       shared.decays[wave_index()][lane_index()] = exp_fast(gates.g);
@@ -77,32 +77,45 @@ class ChunkSolve {
 
  private:
   static HRX_DEVICE void stage(const typename Rows::Fetch& fetch, int token, int end, Side side,
-                               Shared& shared) {
+                               bool two_terms, Shared& shared) {
     Run runs[Rows::kTokens];
     fetch.finish(token, end, runs);
     HRX_UNROLL
     for (int i = 0; i < Rows::kTokens; ++i) {
       const RowLength length = measure_row<Rows::kLanes>(1, [&](int) HRX_INLINE_LAMBDA { return runs[i]; });
       const int row = Rows::first_token() + i;
-      shared.directions[side].chunk(row, Rows::run_index()) =
-          to_float16(scaled(runs[i], length.unit.inverse));
+      runs[i] = scaled(runs[i], length.unit.inverse);
+      shared.directions[side].chunk(row, Rows::run_index()) = to_float16(runs[i]);
       if (Rows::run_index() == 0) shared.lengths[side][row] = length;
+    }
+    if (!two_terms) return;
+    HRX_UNROLL
+    for (int i = 0; i < Rows::kTokens; ++i) {
+      shared.directions[kKeyRemainders].chunk(Rows::first_token() + i, Rows::run_index()) =
+          second_float16_terms(runs[i]);
     }
   }
 
   // Q K^T and K K^T. A wave takes one block of each; the block above the diagonal is not needed.
-  static HRX_DEVICE void multiply_keys(Shared& shared) {
+  static HRX_DEVICE void multiply_keys(bool two_terms, Shared& shared) {
     const int first_i = wave_index() / kTokenTiles * kTileSize,
               first_j = wave_index() % kTokenTiles * kTileSize;
     if (first_j > first_i) return;
     Accumulator dots[2] = {};
+    const auto add = [&](Accumulator& sums, Side left, Side right, int channel) HRX_INLINE_LAMBDA {
+      multiply_add<Float16>(sums, shared.directions[left].left_operand(first_i, channel),
+                            shared.directions[right].right_operand(first_j, channel));
+    };
+    HRX_NO_UNROLL
+    for (int channel = 0; two_terms && channel < kKeyDim; channel += kTileSize) {
+      add(dots[kQueries], kQueries, kKeyRemainders, channel);
+      add(dots[kKeys], kKeys, kKeyRemainders, channel);
+      add(dots[kKeys], kKeyRemainders, kKeys, channel);
+    }
     HRX_UNROLL
     for (int channel = 0; channel < kKeyDim; channel += kTileSize) {
-      const Operand keys = shared.directions[kKeys].right_operand(first_j, channel);
-      HRX_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        multiply_add<Float16>(dots[side], shared.directions[side].left_operand(first_i, channel), keys);
-      }
+      add(dots[kQueries], kQueries, kKeys, channel);
+      add(dots[kKeys], kKeys, kKeys, channel);
     }
     HRX_UNROLL
     for (int e = 0; e < Accumulator::kElements; ++e) {
@@ -121,10 +134,10 @@ class ChunkSolve {
   static HRX_DEVICE bool couple(const Params& p, float beta, Shared& shared, ChunkRecord& record) {
     const int i = pinned(lane_index()), wave = wave_index();
     const RowLength query = shared.lengths[kQueries][i], key = shared.lengths[kKeys][i];
-    // Restores the length that rounding took from a float32 key: at beta = 2, any excess would compound.
-    const float rounded_squares = shared.dots[kKeys][i][i];
+    // Makes the key's length agree with the matrix unit's own sum: at beta = 2, any excess would compound.
+    const float own_dot = shared.dots[kKeys][i][i];
     const float key_gain =
-        rounded_squares == 0 ? 0 : gain_of(p, key) * square_root(key.squares * reciprocal(rounded_squares));
+        own_dot == 0 ? 0 : gain_of(p, key) * square_root(key.squares * reciprocal(own_dot));
     const float value_gain = key_gain * beta, feedback = value_gain * key_gain;
 
     // Decays are running products. Differences of cumulative sums would lose small gates after a huge one.
@@ -187,10 +200,7 @@ class ChunkSolve {
       HRX_UNROLL
       for (int c = 0; c < kChunkSize; ++c) run.value[c] = row[j + c] * scale;
       record.high.chunks[position] = to_float16(run);
-      if (!precise) continue;
-      HRX_UNROLL
-      for (float& x : run.value) x = float16_remainder(x);
-      record.low.chunks[position] = to_float16(run);
+      if (precise) record.low.chunks[position] = second_float16_terms(run);
     }
   }
 };

@@ -15,7 +15,8 @@ struct ScanWork {
 
 template <int KeyDim, int Columns>
 struct StagedChunk {
-  TwoWayTile<kChunkTokens, KeyDim> keys;
+  using KeyTile = TwoWayTile<kChunkTokens, KeyDim>;
+  KeyTile keys, key_remainders;
   RowTile<kChunkTokens, KeyDim> queries;
   Triangles::Tile high, low;
   // v on the way in and the output on the way out. The padding spreads tokens over the banks.
@@ -88,9 +89,17 @@ class ChunkStager {
     keys_.finish(key_token(chunk), work_.tokens, runs);
     HRX_UNROLL
     for (int i = 0; i < KeyRows::kTokens; i += 2) {
-      staged.keys.store_pair(KeyRows::first_token() + i, KeyRows::run_index(),
-                             to_float16(scaled(runs[i], key_scales_.value[i])),
-                             to_float16(scaled(runs[i + 1], key_scales_.value[i + 1])));
+      runs[i] = scaled(runs[i], key_scales_.value[i]);
+      runs[i + 1] = scaled(runs[i + 1], key_scales_.value[i + 1]);
+      staged.keys.store_pair(KeyRows::first_token() + i, KeyRows::run_index(), to_float16(runs[i]),
+                             to_float16(runs[i + 1]));
+    }
+    if (keys_have_two_terms(p_)) {
+      HRX_UNROLL
+      for (int i = 0; i < KeyRows::kTokens; i += 2) {
+        staged.key_remainders.store_pair(KeyRows::first_token() + i, KeyRows::run_index(),
+                                         second_float16_terms(runs[i]), second_float16_terms(runs[i + 1]));
+      }
     }
     queries_.finish(key_token(chunk), work_.tokens, runs);
     HRX_UNROLL

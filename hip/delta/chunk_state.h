@@ -13,6 +13,7 @@ class ChunkState {
   static constexpr int kKeyTiles = KeyDim / kTileSize;
   static constexpr int kPeakBits = 7;
   using Staged = StagedChunk<KeyDim, Columns>;
+  using KeyTile = typename Staged::KeyTile;
   using TokenTiles = Accumulator[kTokenTiles];
   using PerRow = float[kRowSlots];
 
@@ -39,10 +40,11 @@ class ChunkState {
   }
 
   template <bool Precise>
-  HRX_DEVICE void advance(Staged& chunk) {
+  HRX_DEVICE void advance(Staged& chunk, bool two_key_terms) {
     const ChunkFactors& factors = chunk.factors;
     TokenTiles residual = {}, output = {};
-    read_state(chunk, residual, output);
+    if (two_key_terms) read_state<false>(chunk.key_remainders, chunk, residual, output);
+    read_state<true>(chunk.keys, chunk, residual, output);
     PerRow state_peak;
     find_peaks(state_, state_peak);
 
@@ -73,10 +75,11 @@ class ChunkState {
                                  HRX_INLINE_LAMBDA { chunk.values[token][column(slot)] = x; });
 
     change_unit(factors.from_start[kChunkTokens - 1], state_peak, writes, write_unit);
-    write_state(chunk, writes);
+    write_state(chunk.keys, writes);
+    if (two_key_terms) write_state(chunk.key_remainders, writes);
     if constexpr (Precise) {
       keep_remainders(writes);
-      write_state(chunk, writes);
+      write_state(chunk.keys, writes);
     }
   }
 
@@ -141,15 +144,19 @@ class ChunkState {
   }
 
   // K S and Q S, in the state's unit.
-  HRX_DEVICE void read_state(const Staged& chunk, TokenTiles& by_keys, TokenTiles& by_queries) const {
+  template <bool WithQueries>
+  HRX_DEVICE void read_state(const KeyTile& keys, const Staged& chunk, TokenTiles& by_keys,
+                             TokenTiles& by_queries) const {
     HRX_UNROLL
     for (int step = 0; step < kKeyTiles; ++step) {
       const Operand state = to_left_operand<Float16>(state_[step]);
       HRX_UNROLL
       for (int tile = 0; tile < kTokenTiles; ++tile) {
         const int token = tile * kTileSize, key = step * kTileSize;
-        multiply_add<Float16>(by_keys[tile], state, chunk.keys.by_row.right_operand(token, key));
-        multiply_add<Float16>(by_queries[tile], state, chunk.queries.right_operand(token, key));
+        multiply_add<Float16>(by_keys[tile], state, keys.by_row.right_operand(token, key));
+        if constexpr (WithQueries) {
+          multiply_add<Float16>(by_queries[tile], state, chunk.queries.right_operand(token, key));
+        }
       }
       schedule_boundary();
     }
@@ -201,14 +208,14 @@ class ChunkState {
     scale_rows(state_, state_factor);
   }
 
-  HRX_DEVICE void write_state(const Staged& chunk, const TokenTiles& writes) {
+  HRX_DEVICE void write_state(const KeyTile& keys, const TokenTiles& writes) {
     HRX_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const Operand left = to_left_operand<Float16>(writes[tile]);
       HRX_UNROLL
       for (int step = 0; step < kKeyTiles; ++step) {
         multiply_add<Float16>(state_[step], left,
-                              chunk.keys.by_column.right_operand(tile * kTileSize, step * kTileSize));
+                              keys.by_column.right_operand(tile * kTileSize, step * kTileSize));
         if (step % 4 == 3) schedule_boundary();
       }
     }

@@ -25,7 +25,8 @@ struct RowLength {
   // Takes the row, in its unit, to x / sqrt(sum(x * x) + root_eps^2). A zero row stays zero.
   HRX_DEVICE float normaliser(float root_eps) const {
     const float floor = root_eps * unit.inverse;
-    const float length = floor > 0x1p40f ? floor : square_root(fused(floor, floor, squares));
+    // A floor too large to square dwarfs the sum, which is added only to pass a NaN on.
+    const float length = floor > 0x1p40f ? floor + squares : square_root(fused(floor, floor, squares));
     return length == 0 ? 0 : reciprocal(length);
   }
 };

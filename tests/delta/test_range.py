@@ -1,0 +1,92 @@
+"""Extreme values give finite, right results."""
+
+import numpy as np
+import pytest
+from delta_support import assert_accurate, assert_close, each_path, random_inputs, random_state
+from support import BFLOAT16, FLOAT16, FLOAT32, each_type, normal
+
+from hrx_runtime.delta.reference import gated_delta_rule_reference
+
+
+@each_path
+def test_inputs_near_the_float16_limit(backend, rng, tokens):
+    q, k, v, g, beta = random_inputs(rng, tokens, dk=128)
+    assert_accurate(backend, (*(np.sign(x) * np.float16(65000) for x in (q, k, v)), g, beta))
+
+
+@each_path
+def test_large_keys_without_the_norm(backend, rng, tokens):
+    q, k, v, g, beta = random_inputs(rng, tokens)
+    q, k, v = (np.sign(x) * np.float16(60000) for x in (q, k, v))
+    assert_accurate(backend, (q, k, v, g, beta / (64 * 60000.0**2)), l2norm=False)
+
+
+@each_path
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_inputs_whose_squares_leave_float32(backend, rng, tokens, size, dtype):
+    q, k, v, g, beta = random_inputs(rng, tokens, dtype=FLOAT32)
+    assert_accurate(backend, (*((x * size).astype(dtype) for x in (q, k, v)), g, beta), eps=0.0)
+
+
+@each_path
+def test_a_state_beyond_float16(backend, rng, tokens):
+    inputs = random_inputs(rng, tokens)
+    _, state = assert_accurate(backend, inputs, initial_state=1e9 * random_state(rng, inputs), scale=1e-6)
+    assert np.abs(state).max() > 1e8
+
+
+def test_a_small_column_beside_a_huge_one(backend, rng):
+    q, k, v, g, beta = random_inputs(rng, 70, dtype=FLOAT32)
+    sizes = np.logspace(-20, 20, 64, dtype=np.float32)
+    inputs = (q, k, v * sizes, g, beta)
+    results = assert_accurate(backend, inputs)
+    for actual, exact in zip(results, gated_delta_rule_reference(*inputs, l2norm=True), strict=True):
+        assert_close(actual / sizes, exact / sizes, FLOAT32)
+
+
+def test_small_values_after_a_huge_state_is_forgotten(backend, rng):
+    inputs = random_inputs(rng, 70)
+    inputs[3][:, 0] = -200
+    assert_accurate(backend, inputs, initial_state=1e30 * random_state(rng, inputs))
+
+
+@each_path
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+def test_zero_vectors(backend, rng, tokens, eps):
+    q, k, v, g, beta = random_inputs(rng, tokens)
+    q[:, ::3] = k[:, 1::2] = v[:, ::4] = 0
+    out, _ = assert_accurate(backend, (q, k, v, g, beta), eps=eps)
+    assert not out[:, ::3].any()
+    out, state = assert_accurate(backend, (0 * q, 0 * k, 0 * v, g, beta), eps=eps)
+    assert not out.any()
+    assert not state.any()
+
+
+@each_path
+@pytest.mark.parametrize("gate", [-20, -1e5, -3e38, -np.inf])
+@pytest.mark.parametrize("every", [1, 7])
+def test_very_strong_decay(backend, rng, tokens, gate, every):
+    inputs = random_inputs(rng, tokens)
+    inputs[3][:, ::every] = gate
+    assert_accurate(backend, inputs, initial_state=random_state(rng, inputs))
+
+
+@each_type
+@pytest.mark.parametrize("beta", [0.2, 1.0, 1.9, 2.0])
+@pytest.mark.parametrize("spread", [0, 0.01, 0.1, 1])
+def test_keys_that_are_alike(backend, rng, dtype, beta, spread):
+    q, k, v, g, _ = random_inputs(rng, 256, heads=(1, 1), dk=128, dv=64, dtype=FLOAT32)
+    k = normal(rng, 128, FLOAT32) + spread * k
+    assert_accurate(backend, (*(x.astype(dtype) for x in (q, k, v)), 0 * g, np.full_like(g, beta)))
+
+
+@each_path
+def test_beta_up_to_two(backend, rng, tokens):
+    *rest, beta = random_inputs(rng, tokens, dtype=FLOAT16)
+    assert_accurate(backend, (*rest, 2 * beta))
+
+
+def test_a_recurrence_that_grows_past_float16(backend, rng):
+    _, state = assert_accurate(backend, random_inputs(rng, 24, dtype=FLOAT32), l2norm=False)
+    assert np.abs(state).max() > 1e6
