@@ -74,27 +74,23 @@ struct alignas(kChunkBytes) ChunkFactors {
 struct ChunkRecord {
   Triangles high;
   Triangles low;  // the second float16 terms; written only for a precise chunk
-  // What takes a row to its direction.
+  // What takes a row to its direction; zero for a row of zeros and for a token past the end.
   float query_scale[kChunkTokens], key_scale[kChunkTokens];
   ChunkFactors factors;
 };
-
-HRX_DEVICE ChunkRecord& record_at(const DeltaParams& p, int slot, int value_head) {
-  return at<ChunkRecord>(locate(p.records, slot, value_head));
-}
 
 // Deals a chunk of rows of `Channels` to the staging threads: each takes one run of a few adjacent tokens.
 template <int Channels>
 struct ChunkRows {
   static constexpr int kLanes = Channels / kChunkSize;
   static constexpr int kTokens = kChunkTokens * kLanes / kStagingThreads;
-  using Fetch = RunFetch<kTokens>;
 
   static HRX_DEVICE int run_index() { return thread_index() % kLanes; }
   static HRX_DEVICE int first_token() { return thread_index() % kStagingThreads / kLanes * kTokens; }
 
-  static HRX_DEVICE Fetch fetch(const Tensor<4>& tensor, const Sequence& sequence, int head,
-                                int first_channel = 0) {
+  template <class Format>
+  static HRX_DEVICE RunFetch<Format, kTokens> fetch(const Tensor<4>& tensor, const Sequence& sequence,
+                                                    int head, int first_channel = 0) {
     return {tensor, locate(tensor, sequence.batch, sequence.first_token, head),
             first_channel + run_index() * kChunkSize};
   }

@@ -14,10 +14,9 @@ class ChunkScan {
   static constexpr int kKeyDim = Config::head_dim;
   static constexpr int kColumns = Config::columns;
   static constexpr int kStages = Config::stages;
-  static constexpr int kTicksPerChunk = 2 / kStages;
   static constexpr int kStateWaves = kColumns / kTileSize;
   static constexpr int kTeamWaves = kStagingThreads / kWaveSize;
-  static_assert(kStateWaves % kTeamWaves == 0 &&
+  static_assert(kStages <= 2 && kStateWaves % kTeamWaves == 0 &&
                 Config::threads == (kStateWaves + kStages * kTeamWaves) * kWaveSize);
 
  public:
@@ -32,16 +31,16 @@ class ChunkScan {
     const u32 column_tiles = ceil_div(p.v.extent[kChannel], kColumns), heads = p.v.extent[kHead];
     const u32 group = group_index();
     const Sequence sequence = find_sequence(p.sequences, group / column_tiles / heads);
-    const ScanWork work = {sequence, chunked_tokens(p, sequence),
+    const int tokens = chunked_tokens(p, sequence);
+    if (tokens == 0) return;
+    const ScanWork work = {sequence, tokens, ceil_div(tokens, kChunkTokens),
                            static_cast<int>(group / column_tiles % heads),
                            static_cast<int>(group % column_tiles * kColumns)};
-    if (work.tokens == 0) return;
-    // Draining the last chunk needs no barrier after it.
-    const int ticks = (ceil_div(work.tokens, kChunkTokens) - 1) * kTicksPerChunk + 2;
     if (wave_index() < kStateWaves) {
-      carry_state(p, work, ticks, shared);
+      carry_state(p, work, shared);
     } else {
-      feed(p, work, ticks, shared);
+      with_format([&](auto format) HRX_INLINE_LAMBDA { feed<decltype(format)>(p, work, shared); }, p.q, p.k,
+                  p.v);
     }
   }
 
@@ -49,38 +48,40 @@ class ChunkScan {
   // Both kinds of wave meet here.
   static HRX_DEVICE void end_tick() { barrier(); }
 
-  static HRX_DEVICE void carry_state(const Params& p, const ScanWork& work, int ticks, Shared& shared) {
+  static HRX_DEVICE void carry_state(const Params& p, const ScanWork& work, Shared& shared) {
     ChunkState<kKeyDim, kColumns> state;
     state.load(p.initial_state, work);
-    end_tick();
-    for (int tick = 1; tick < ticks; ++tick) {
-      if ((tick - 1) % kTicksPerChunk == 0) {
-        auto& chunk = shared.stages[(tick - 1) % kStages];
-        if (wave_uniform(chunk.factors.precise)) {
-          state.template advance<true>(chunk, keys_have_two_terms(p));
-        } else {
-          state.template advance<false>(chunk, keys_have_two_terms(p));
-        }
+    if (kStages == 2) end_tick();
+    for (int chunk = 0; chunk < work.chunks; ++chunk) {
+      if (kStages == 1) end_tick();
+      auto& staged = shared.stages[chunk & (kStages - 1)];
+      if (wave_uniform(staged.factors.precise)) {
+        state.template advance<true>(staged, keys_have_two_terms(p));
+      } else {
+        state.template advance<false>(staged, keys_have_two_terms(p));
       }
       end_tick();
     }
     state.store(p.final_state, work);
   }
 
-  static HRX_DEVICE void feed(const Params& p, const ScanWork& work, int ticks, Shared& shared) {
+  template <class Format>
+  static HRX_DEVICE void feed(const Params& p, const ScanWork& work, Shared& shared) {
     const int team = kStages == 1 ? 0 : (wave_index() - kStateWaves) / kTeamWaves;
     auto& staged = shared.stages[team];
-    ChunkStager<kKeyDim, kColumns> stager(p, work, team);
-    // The team's first turn, two ticks before it fills its buffer, only fetches.
-    for (int tick = -2, chunk = team - kStages; tick <= ticks; ++tick) {
-      if ((tick & 1) == team) {
-        if (chunk >= kStages) stager.drain(chunk - kStages, staged);
-        if (chunk >= 0) stager.put(chunk, staged);
-        chunk += kStages;
-        stager.fetch(chunk, chunk + kStages);
-      }
-      if (tick >= 0 && tick < ticks) end_tick();
+    ChunkStager<Format, kKeyDim, kColumns> stager(p, work, team);
+    stager.fetch(team, team + kStages);
+    if (team == 1) end_tick();
+    HRX_NO_UNROLL
+    for (int chunk = team; chunk < work.chunks; chunk += kStages) {
+      stager.put(staged);
+      stager.fetch(chunk + kStages, chunk + 2 * kStages);
+      end_tick();
+      end_tick();
+      stager.drain(chunk, staged);
     }
+    // The team that does not have the last chunk sits out the tick in which it is worked on.
+    if (kStages == 2 && work.chunks % 2 == team) end_tick();
   }
 };
 

@@ -54,20 +54,31 @@ class ChunkSolve {
       return {load_float(p.g, sequence.batch, token, head), load_float(p.beta, sequence.batch, token, head)};
     };
 
-    auto queries = Rows::fetch(p.q, sequence, key_head), keys = Rows::fetch(p.k, sequence, key_head);
-    const int token = first + Rows::first_token();
-    queries.start(token, end);
-    keys.start(token, end);
-    Gates gates = load_gates(wave_index());
-    stage(queries, token, end, kQueries, false, shared);
-    stage(keys, token, end, kKeys, keys_have_two_terms(p), shared);
+    Gates gates;
+    Run runs[2][Rows::kTokens];
+    const auto load_rows = [&](auto format) HRX_INLINE_LAMBDA {
+      auto queries = Rows::template fetch<decltype(format)>(p.q, sequence, key_head);
+      auto keys = Rows::template fetch<decltype(format)>(p.k, sequence, key_head);
+      queries.start(first + Rows::first_token(), end);
+      keys.start(first + Rows::first_token(), end);
+      gates = load_gates(wave_index());
+      HRX_UNROLL
+      for (int i = 0; i < Rows::kTokens; ++i) {
+        runs[kQueries][i] = queries.run(i);
+        runs[kKeys][i] = keys.run(i);
+      }
+    };
+    with_format(load_rows, p.q, p.k);
+    stage(runs[kQueries], kQueries, false, shared);
+    stage(runs[kKeys], kKeys, keys_have_two_terms(p), shared);
     barrier();
     multiply_keys(keys_have_two_terms(p), shared);
 
     for (int member = wave_index(); member - wave_index() < members; member += kWaves) {
       shared.decays[wave_index()][lane_index()] = exp_fast(gates.g);
       barrier();
-      ChunkRecord& record = record_at(p, slot, value_head_of(p, key_head, lesser(member, members - 1)));
+      ChunkRecord& record =
+          at<ChunkRecord>(locate(p.records, slot, value_head_of(p, key_head, lesser(member, members - 1))));
       const bool precise = member < members && couple(p, gates.beta, shared, record);
       barrier();
       if (member < members) invert(shared, precise, record);
@@ -76,10 +87,7 @@ class ChunkSolve {
   }
 
  private:
-  static HRX_DEVICE void stage(const typename Rows::Fetch& fetch, int token, int end, Side side,
-                               bool two_terms, Shared& shared) {
-    Run runs[Rows::kTokens];
-    fetch.finish(token, end, runs);
+  static HRX_DEVICE void stage(Run (&runs)[Rows::kTokens], Side side, bool two_terms, Shared& shared) {
     HRX_UNROLL
     for (int i = 0; i < Rows::kTokens; ++i) {
       const RowLength length = measure_row<Rows::kLanes>(1, [&](int) HRX_INLINE_LAMBDA { return runs[i]; });
@@ -157,8 +165,8 @@ class ChunkSolve {
     const bool precise = wave_any(strength > kStrongCoupling);
     store_row(kScores, scores, 1, precise, record);
 
-    record.query_scale[i] = query.unit.inverse;
-    record.key_scale[i] = key.unit.inverse;
+    record.query_scale[i] = query.squares == 0 ? 0 : query.unit.inverse;
+    record.key_scale[i] = key.squares == 0 ? 0 : key.unit.inverse;
     record.factors.value_gain[i] = value_gain;
     record.factors.recall_gain[i] = feedback * decay;
     record.factors.query_gain[i] = p.scale * gain_of(p, query);
@@ -178,7 +186,7 @@ class ChunkSolve {
       for (int m = kChunkTokens - 1; m > j; --m) {
         row[j] = fused(-row[m], shared.coupling[wave_index()][j][m], row[j]);
       }
-      peak = max_number(peak, magnitude(row[j]));
+      peak = raised_to_cover(peak, row[j]);
       if (j % 2 == 0) schedule_boundary();
     }
     const Unit unit = Unit::fitting<1>(lanes_max<kWaveSize>(peak));

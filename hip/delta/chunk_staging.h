@@ -9,7 +9,7 @@ namespace hrx::delta {
 // The share of one workgroup of the scan.
 struct ScanWork {
   Sequence sequence;
-  int tokens;
+  int tokens, chunks;
   int head, first_column;
 };
 
@@ -24,8 +24,9 @@ struct StagedChunk {
   ChunkFactors factors;
 };
 
-// One team of kStagingThreads threads. A chunk waits in its registers between fetch() and put().
-template <int KeyDim, int Columns>
+// One team of kStagingThreads threads. A chunk waits in its registers between fetch() and put(). Whatever it
+// holds for a token past the end meets a scale or a gain of zero.
+template <class Format, int KeyDim, int Columns>
 class ChunkStager {
   using KeyRows = ChunkRows<KeyDim>;
   using ValueRows = ChunkRows<Columns>;
@@ -38,23 +39,26 @@ class ChunkStager {
   HRX_DEVICE ChunkStager(const DeltaParams& p, const ScanWork& work, int first_chunk)
       : p_(p),
         work_(work),
-        first_slot_(ChunkSlots::first_of(p.sequences, work.sequence)),
-        queries_(KeyRows::fetch(p.q, work.sequence, key_head_of(p, work.head))),
-        keys_(KeyRows::fetch(p.k, work.sequence, key_head_of(p, work.head))),
-        values_(ValueRows::fetch(p.v, work.sequence, work.head, work.first_column)) {
-    read_precise(first_chunk);
-  }
+        first_record_(locate(p.records, ChunkSlots::first_of(p.sequences, work.sequence), work.head)),
+        first_output_(locate(p.out, work.sequence.batch, work.sequence.first_token, work.head)),
+        output_is_vectors_(Format::kVectors && moves_as_vectors(p.out, Format::dtype)),
+        queries_(KeyRows::template fetch<Format>(p.q, work.sequence, key_head_of(p, work.head))),
+        keys_(KeyRows::template fetch<Format>(p.k, work.sequence, key_head_of(p, work.head))),
+        values_(ValueRows::template fetch<Format>(p.v, work.sequence, work.head, work.first_column)),
+        next_precise_(record_of(first_chunk).factors.precise) {}
 
-  // `next_chunk` is the one that this team fetches after `chunk`.
+  // `next_chunk` is the one that this team fetches after `chunk`. Either may lie past the end.
   HRX_DEVICE void fetch(int chunk, int next_chunk) {
-    if (chunk * kChunkTokens >= work_.tokens) return;
-    const ChunkRecord& record = record_at(p_, first_slot_ + chunk, work_.head);
+    const int first_token = chunk * kChunkTokens;
+    keys_.start(first_token + KeyRows::first_token(), work_.tokens);
+    queries_.start(first_token + KeyRows::first_token(), work_.tokens);
+    values_.start(first_token + ValueRows::first_token(), work_.tokens);
+
+    const ChunkRecord& record = record_of(chunk);
     const int member = team_member();
-    precise_ = next_precise_;
-    if (precise_) {
-      low_[0] = by_words(record.low.chunks[member]);
-      if (member < kShortColumns) low_[1] = by_words(record.low.chunks[kStagingThreads + member]);
-    }
+    precise_ = next_precise_ != 0;
+    if (precise_) low_[0] = by_words(record.low.chunks[member]);
+    if (precise_ && member < kShortColumns) low_[1] = by_words(record.low.chunks[kStagingThreads + member]);
     high_[0] = by_words(record.high.chunks[member]);
     const Chunk* factors = reinterpret_cast<const Chunk*>(&record.factors);
     high_[1] =
@@ -62,14 +66,29 @@ class ChunkStager {
                                           : &factors[lesser(member - kShortColumns, kFactorChunks - 1)]));
     query_scales_ = *reinterpret_cast<const Scales*>(&record.query_scale[KeyRows::first_token()]);
     key_scales_ = *reinterpret_cast<const Scales*>(&record.key_scale[KeyRows::first_token()]);
-    read_precise(next_chunk);
-    keys_.start(key_token(chunk), work_.tokens);
-    queries_.start(key_token(chunk), work_.tokens);
-    values_.start(value_token(chunk), work_.tokens);
+    // One fetch early, because it decides what that fetch reads.
+    next_precise_ = record_of(next_chunk).factors.precise;
   }
 
-  HRX_DEVICE void put(int chunk, Staged& staged) const {
-    if (chunk * kChunkTokens >= work_.tokens) return;
+  HRX_DEVICE void put(Staged& staged) const {
+    HRX_UNROLL
+    for (int i = 0; i < KeyRows::kTokens; i += 2) {
+      const int row = KeyRows::first_token() + i, index = KeyRows::run_index();
+      const Run even = scaled(keys_.run(i), key_scales_.value[i]);
+      const Run odd = scaled(keys_.run(i + 1), key_scales_.value[i + 1]);
+      staged.keys.store_pair(row, index, to_float16(even), to_float16(odd));
+      if (Format::kVectors ? Format::dtype == DType::float32 : keys_have_two_terms(p_)) {
+        staged.key_remainders.store_pair(row, index, second_float16_terms(even), second_float16_terms(odd));
+      }
+    }
+    HRX_UNROLL
+    for (int i = 0; i < KeyRows::kTokens; ++i) {
+      staged.queries.chunk(KeyRows::first_token() + i, KeyRows::run_index()) =
+          to_float16(scaled(queries_.run(i), query_scales_.value[i]));
+    }
+    HRX_UNROLL
+    for (int i = 0; i < ValueRows::kTokens; ++i) store_aligned_floats(value_run(staged, i), values_.run(i));
+
     const int member = team_member();
     Triangles::in_tile(staged.high, member) = by_words(high_[0]);
     if (precise_) Triangles::in_tile(staged.low, member) = by_words(low_[0]);
@@ -79,45 +98,27 @@ class ChunkStager {
     } else if (member < kShortColumns + kFactorChunks) {
       reinterpret_cast<Chunk*>(&staged.factors)[member - kShortColumns] = by_words(high_[1]);
     }
-
-    Run values[ValueRows::kTokens];
-    values_.finish(value_token(chunk), work_.tokens, values);
-    HRX_UNROLL
-    for (int i = 0; i < ValueRows::kTokens; ++i) store_aligned_floats(value_run(staged, i), values[i]);
-
-    Run runs[KeyRows::kTokens];
-    keys_.finish(key_token(chunk), work_.tokens, runs);
-    HRX_UNROLL
-    for (int i = 0; i < KeyRows::kTokens; i += 2) {
-      runs[i] = scaled(runs[i], key_scales_.value[i]);
-      runs[i + 1] = scaled(runs[i + 1], key_scales_.value[i + 1]);
-      staged.keys.store_pair(KeyRows::first_token() + i, KeyRows::run_index(), to_float16(runs[i]),
-                             to_float16(runs[i + 1]));
-    }
-    if (keys_have_two_terms(p_)) {
-      HRX_UNROLL
-      for (int i = 0; i < KeyRows::kTokens; i += 2) {
-        staged.key_remainders.store_pair(KeyRows::first_token() + i, KeyRows::run_index(),
-                                         second_float16_terms(runs[i]), second_float16_terms(runs[i + 1]));
-      }
-    }
-    queries_.finish(key_token(chunk), work_.tokens, runs);
-    HRX_UNROLL
-    for (int i = 0; i < KeyRows::kTokens; ++i) {
-      staged.queries.chunk(KeyRows::first_token() + i, KeyRows::run_index()) =
-          to_float16(scaled(runs[i], query_scales_.value[i]));
-    }
   }
 
   // A thread drains the very places that it fills, so put() may follow without a barrier.
   HRX_DEVICE void drain(int chunk, Staged& staged) const {
     const int channel = work_.first_column + ValueRows::run_index() * kChunkSize;
-    HRX_UNROLL
-    for (int i = 0; i < ValueRows::kTokens; ++i) {
-      const int token = value_token(chunk) + i;
-      if (token >= work_.tokens) continue;
-      store_run(p_.out, locate(p_.out, work_.sequence.batch, work_.sequence.first_token + token, work_.head),
-                channel, load_aligned_floats(value_run(staged, i)));
+    const int token = chunk * kChunkTokens + ValueRows::first_token();
+    const int live = channel < p_.out.extent[kChannel] ? work_.tokens - token : 0;
+    const i64 token_stride_bytes = p_.out.stride_bytes[kToken];
+    char* row = first_output_ + token * token_stride_bytes;
+    if (output_is_vectors_) {
+      row += channel * p_.out.stride_bytes[kChannel];
+      HRX_UNROLL
+      for (int i = 0; i < ValueRows::kTokens; ++i, row += token_stride_bytes) {
+        const Run run = load_aligned_floats(value_run(staged, i));
+        if (i < live) store_vector_run<Format>(row, run);
+      }
+    } else {
+      HRX_NO_UNROLL
+      for (int i = 0; i < lesser(live, ValueRows::kTokens); ++i, row += token_stride_bytes) {
+        store_run(p_.out, row, pinned(channel), load_aligned_floats(value_run(staged, i)));
+      }
     }
   }
 
@@ -131,26 +132,25 @@ class ChunkStager {
     return {{chunk.word[0], chunk.word[1], chunk.word[2], chunk.word[3]}};
   }
   static HRX_DEVICE int team_member() { return thread_index() % kStagingThreads; }
-  static HRX_DEVICE int key_token(int chunk) { return chunk * kChunkTokens + KeyRows::first_token(); }
-  static HRX_DEVICE int value_token(int chunk) { return chunk * kChunkTokens + ValueRows::first_token(); }
   static HRX_DEVICE float* value_run(Staged& staged, int i) {
     return &staged.values[ValueRows::first_token() + i][ValueRows::run_index() * kChunkSize];
   }
 
-  // One fetch early, because it decides what that fetch reads.
-  HRX_DEVICE void read_precise(int chunk) {
-    if (chunk * kChunkTokens >= work_.tokens) return;
-    next_precise_ = record_at(p_, first_slot_ + chunk, work_.head).factors.precise;
+  // The last record stands in for those past the end.
+  HRX_DEVICE const ChunkRecord& record_of(int chunk) const {
+    return at<ChunkRecord>(first_record_ + lesser(chunk, work_.chunks - 1) * p_.records.stride_bytes[0]);
   }
 
   const DeltaParams& p_;
   const ScanWork& work_;
-  const int first_slot_;
-  typename KeyRows::Fetch queries_, keys_;
-  typename ValueRows::Fetch values_;
+  char *const first_record_, *const first_output_;
+  const bool output_is_vectors_;
+  RunFetch<Format, KeyRows::kTokens> queries_, keys_;
+  RunFetch<Format, ValueRows::kTokens> values_;
+  int next_precise_;
+  bool precise_ = false;
   Scales query_scales_ = {}, key_scales_ = {};
   Chunk high_[2] = {}, low_[2] = {};  // threads without a second chunk of `high` hold the factors there
-  int precise_ = 0, next_precise_ = 0;
 };
 
 }  // namespace hrx::delta

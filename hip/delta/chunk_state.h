@@ -129,7 +129,7 @@ class ChunkState {
     HRX_UNROLL
     for (float& x : peak) x = 0;
     for_each_element(tiles, [&](float x, int, int, int slot)
-                                HRX_INLINE_LAMBDA { peak[slot] = max_number(peak[slot], magnitude(x)); });
+                                HRX_INLINE_LAMBDA { peak[slot] = raised_to_cover(peak[slot], x); });
     HRX_UNROLL
     for (float& x : peak) x = row_max(x);
   }

@@ -11,7 +11,6 @@ template <class Config>
 class Conv {
   static constexpr int kTaps = Config::taps;
   static constexpr int kTileTokens = Config::tokens;
-  static constexpr int kInFlight = 4;
   static constexpr int kChannelAxis = 2;
   static_assert(kTileTokens >= kTaps - 1, "only a sequence's first tile may read the state that it replaces");
   using Slots = TileSlots<kTileTokens>;
@@ -33,10 +32,12 @@ class Conv {
     const Conv conv(p, sequence, channel);
     const int first = tile * kTileTokens, end = lesser(first + kTileTokens, sequence.length);
     if (sequence.skipped()) {
-      for (int token = first; token < end; ++token) conv.store_output(token, {});
+      for (int token = first; token < end; ++token) {
+        store_run(p.out, locate(p.out, sequence.batch, sequence.first_token + token), channel, {});
+      }
       return;
     }
-    if (first < end) conv.slide(first, end);
+    if (first < end) conv.store_outputs(first, end);
     if (tile == 0) conv.store_states();
   }
 
@@ -53,38 +54,70 @@ class Conv {
                     channel_);
   }
 
-  HRX_DEVICE Run tap_weights(int tap) const {
-    const Tensor<1> column = {
-        locate(p_.weight, 0, tap), {p_.weight.stride_bytes[0]}, {p_.weight.extent[0]}, p_.weight.dtype};
-    return load_run(column, column.data, channel_);
-  }
-
-  HRX_DEVICE void store_output(int token, const Run& run) const {
-    store_run(p_.out, locate(p_.out, sequence_.batch, sequence_.first_token + token), channel_, run);
-  }
-
-  HRX_DEVICE void slide(int first, int end) const {
-    RunFetch<kInFlight, 3> fetch(p_.x, locate(p_.x, sequence_.batch, sequence_.first_token), channel_);
-    fetch.start(first, end);
-    // Both are indexed by age: 0 is the current token.
-    Run weights[kTaps] = {}, window[kTaps] = {};
+  // By age: 0 is the current token's tap.
+  HRX_DEVICE void load_weights(Run (&weights)[kTaps]) const {
+    const Tensor<2>& all = p_.weight;
+    if (past_tokens_ == kTaps - 1 && all.stride_bytes[0] == kTaps * all.stride_bytes[1]) {
+      // The usual layout, in which this thread's weights lie end to end.
+      const Tensor<1> own = {locate(all, channel_),
+                             {all.stride_bytes[1]},
+                             {lesser(all.extent[0] - channel_, kChunkSize) * kTaps},
+                             all.dtype};
+      HRX_UNROLL
+      for (int first = 0; first < kTaps * kChunkSize; first += kChunkSize) {
+        const Run run = load_run(own, own.data, first);
+        HRX_UNROLL
+        for (int i = 0; i < kChunkSize; ++i)
+          weights[kTaps - 1 - (first + i) % kTaps].value[(first + i) / kTaps] = run.value[i];
+      }
+      return;
+    }
     HRX_UNROLL
     for (int age = 0; age < kTaps; ++age) {
-      if (age <= past_tokens_) weights[age] = tap_weights(past_tokens_ - age);
-      if (age < past_tokens_) window[age] = input(first - 1 - age);
+      const Tensor<1> tap = {
+          locate(all, 0, past_tokens_ - age), {all.stride_bytes[0]}, {all.extent[0]}, all.dtype};
+      weights[age] = age <= past_tokens_ ? load_run(tap, tap.data, channel_) : Run{};
     }
-    const Run bias = p_.bias.data ? load_run(p_.bias, p_.bias.data, channel_) : Run{};
+  }
 
+  static HRX_DEVICE void push(const Run& newest, Run (&window)[kTaps]) {
+    HRX_UNROLL
+    for (int age = kTaps - 1; age > 0; --age) window[age] = window[age - 1];
+    window[0] = newest;
+  }
+
+  HRX_DEVICE void store_outputs(int first, int end) const {
+    Run weights[kTaps], window[kTaps] = {};
+    load_weights(weights);
+    const Run bias = p_.bias.data ? load_run(p_.bias, p_.bias.data, channel_) : Run{};
+    HRX_NO_UNROLL
+    for (int token = first - past_tokens_; token < first; ++token) push(input(token), window);
+    with_format([&](auto format)
+                    HRX_INLINE_LAMBDA { slide<decltype(format)>(first, end, window, weights, bias); },
+                p_.x, p_.out);
+  }
+
+  template <class Format>
+  HRX_DEVICE void slide(int first, int end, Run (&window)[kTaps], const Run (&weights)[kTaps],
+                        const Run& bias) const {
+    constexpr int kInFlight = Format::kVectors ? 4 : 1;
+    RunFetch<Format, kInFlight, 3> fetch(p_.x, locate(p_.x, sequence_.batch, sequence_.first_token),
+                                         channel_);
+    fetch.start(first, end);
+    char* row = locate(p_.out, sequence_.batch, sequence_.first_token + first);
     for (int token = first; token < end; token += kInFlight) {
-      Run inputs[kInFlight];
-      fetch.finish(token, end, inputs);
+      const auto arrived = fetch;
       fetch.start(token + kInFlight, end);
       HRX_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        HRX_UNROLL
-        for (int age = kTaps - 1; age > 0; --age) window[age] = window[age - 1];
-        window[0] = inputs[i];
-        if (token + i < end) store_output(token + i, convolve(window, weights, bias));
+      for (int i = 0; i < kInFlight; ++i, row += p_.out.stride_bytes[kToken]) {
+        if (token + i >= end) return;
+        push(arrived.run(i), window);
+        const Run result = convolve(window, weights, bias);
+        if constexpr (Format::kVectors) {
+          store_vector_run<Format>(row + channel_ * p_.out.stride_bytes[kChannelAxis], result);
+        } else {
+          store_run(p_.out, row, channel_, result);
+        }
       }
     }
   }
@@ -98,8 +131,9 @@ class Conv {
         sum.value[c] = fused(window[age].value[c], weights[age].value[c], sum.value[c]);
       }
     }
+    if (p_.activation == kIdentity) return sum;
     HRX_UNROLL
-    for (float& x : sum.value) x = activate(x, p_.activation);
+    for (float& x : sum.value) x = activate(x, kSilu);
     return sum;
   }
 

@@ -6,6 +6,9 @@
 
 namespace hrx::delta {
 
+// One instruction on every target: the absolute value is an operand modifier.
+HRX_DEVICE float raised_to_cover(float peak, float x) { return max_number(peak, __builtin_fabsf(x)); }
+
 // A power of two and its inverse; scaling by either is exact.
 struct Unit {
   float size, inverse;
@@ -38,7 +41,7 @@ HRX_DEVICE RowLength measure_row(int pieces, const RunOf& run_of) {
   for (int piece = 0; piece < pieces; ++piece) {
     const Run run = run_of(piece);
     HRX_UNROLL
-    for (const float x : run.value) peak = max_number(peak, magnitude(x));
+    for (const float x : run.value) peak = raised_to_cover(peak, x);
   }
   const Unit unit = Unit::fitting<0>(lanes_max<Lanes>(peak));
   for (int piece = 0; piece < pieces; ++piece) {

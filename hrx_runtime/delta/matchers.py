@@ -16,6 +16,8 @@ from .request import DeltaRequest
 MIN_CHUNKED_TOKENS = 16
 TUNED_WIDTHS = (64, 128)
 """A narrower key is padded to the next of these."""
+FEW_HEADS = 128
+"""Below this many in the batch, whole heads would leave a large GPU idle. Splitting them changes no bit."""
 
 
 def match_prefill(request: DeltaRequest, plan: Plan) -> str | None:
@@ -37,7 +39,10 @@ def match_general(request: DeltaRequest, plan: Plan) -> str | None:
 def _match_tuned(request: DeltaRequest, plan: Plan, *, chunked: bool) -> str | None:
     for width in TUNED_WIDTHS:
         if request.dk <= width:
-            return _launch(request, plan, f"delta_decode_d{width}", width if chunked else None)
+            few_heads = request.sequences.count * request.v_heads < FEW_HEADS
+            split = width == 128 and few_heads and not request.output_norm
+            name = f"delta_decode_split_d{width}" if split else f"delta_decode_d{width}"
+            return _launch(request, plan, name, width if chunked else None)
     return _width_reason(request, TUNED_WIDTHS[-1])
 
 

@@ -24,14 +24,14 @@ def valid_call(rng):
 @pytest.mark.parametrize(
     ("tokens", "dk", "options", "kernels"),
     [
-        (15, 128, {}, ["delta_decode_d128"]),
+        (15, 128, {}, ["delta_decode_split_d128"]),
         (16, 128, {}, PREFILL),
         (16, 65, {}, PREFILL),
         (16, 64, {}, ["delta_solve_d64", "delta_scan_d64"]),
         (1, 64, {}, ["delta_decode_d64"]),
         (16, 129, {}, ["delta_general"]),
-        (16, 128, {"cu_seqlens": [0, 16]}, [*PREFILL, "delta_decode_d128"]),
-        (16, 128, {"snapshots": zeros(1, 1, 2, 128, 128)}, ["delta_decode_d128"]),
+        (16, 128, {"cu_seqlens": [0, 16]}, [*PREFILL, "delta_decode_split_d128"]),
+        (16, 128, {"snapshots": zeros(1, 1, 2, 128, 128)}, ["delta_decode_split_d128"]),
         (16, 128, {"norm_gate": zeros(1, 16, 2, 128)}, [*PREFILL, "row_norm"]),
     ],
 )

@@ -48,6 +48,14 @@ def test_neighbours_in_the_batch_change_no_bit(backend, rng, tokens, width):
     assert_same_bits((out[:, tokens : 2 * tokens], state[1:2]), alone)
 
 
+def test_split_and_whole_heads_give_the_same_bits(backend, rng):
+    inputs = random_inputs(rng, 2, (1, 4), dk=128, batch=32)
+    one = [x[:1] for x in inputs]
+    assert backend.explain(hrx.gated_delta_rule, *inputs).kernels == ["delta_decode_d128"]
+    assert backend.explain(hrx.gated_delta_rule, *one).kernels == ["delta_decode_split_d128"]
+    assert_same_bits(tuple(x[:1] for x in assert_accurate(backend, inputs)), delta_rule(backend, one))
+
+
 @each_path
 def test_state_in_place(backend, rng, tokens):
     inputs = random_inputs(rng, tokens, dk=128)
