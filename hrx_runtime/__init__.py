@@ -6,21 +6,28 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from .attn.api import attention, merge_attention, sink_rescale
+from .cache.api import append_kv, rope
 from .delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm, l2_norm
 from .dispatch.errors import AliasError, UnsupportedError
 from .dispatch.plan import Plan
 from .dispatch.registry import explain
+from .sparse.api import indexer_scores, indices_to_mask, select_keys
 
 __all__ = [
     "AliasError",
     "Plan",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "causal_conv1d",
     "explain",
     "gated_delta_rule",
     "gated_rms_norm",
+    "indexer_scores",
+    "indices_to_mask",
     "l2_norm",
     "merge_attention",
+    "rope",
+    "select_keys",
     "sink_rescale",
 ]

@@ -11,7 +11,7 @@ from ..dispatch.errors import UnsupportedError
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT
-from ..dispatch.strides import ELEMENTS, VECTORS, Access
+from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access
 from ..dispatch.targets import Instance
 from .request import AttentionRequest
 
@@ -24,7 +24,6 @@ MERGE_CHANNELS = 32
 """A wave of the merge takes this many channels of one row."""
 PACKED_MERGE_TOKENS = 4
 WAVE_SIZE = 32
-BYTE_PAIRS = ELEMENTS
 
 
 class AttentionLaunches:

@@ -34,7 +34,7 @@ class Shape:
         return behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
 
 
-def _reference(shape: Shape, q: Array, k: Array, v: Array, visible: Array, sinks: Array | None) -> Array:
+def reference(shape: Shape, q: Array, k: Array, v: Array, visible: Array, sinks: Array | None) -> Array:
     """In slices, so that the scores fit beside the inputs."""
     out = torch.empty(q.shape, dtype=torch.float64, device=q.device)
     for head in range(shape.q_heads):
@@ -49,6 +49,10 @@ def _reference(shape: Shape, q: Array, k: Array, v: Array, visible: Array, sinks
                 scores - (lse if sinks is None else lse.logaddexp(sinks[head].double()))
             ).exp() @ values
     return out
+
+
+def nmse(expected: Array, out: Array) -> float:
+    return float((out - expected).square().sum() / expected.square().sum())
 
 
 def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
@@ -105,10 +109,10 @@ def prepare(shape: Shape) -> Contest:
 
     @cache
     def expected(with_sinks: bool) -> Array:
-        return _reference(shape, q, k, v, visible, sinks if with_sinks else None)
+        return reference(shape, q, k, v, visible, sinks if with_sinks else None)
 
     def error(with_sinks: bool, out: Array) -> float:
-        return float((out - expected(with_sinks)).square().sum() / expected(with_sinks).square().sum())
+        return nmse(expected(with_sinks), out)
 
     if shape.window:
         plain = {"FA2": partial(_windowed_flash, q, k, v, shape.window)}

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from . import attention
+from . import attention, caches, delta
 from .case import Case, Contender
 from .timing import device_microseconds, host_microseconds, scratch_bytes
 
-CASES: list[Case] = [*attention.CASES]
+CASES: list[Case] = [*attention.CASES, *caches.CASES, *delta.CASES]
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ from .operand import VECTOR_BYTES, Operand
 class Access:
     """How a kernel goes through an array. Zero, negative and transposed strides are always fine."""
 
-    vectors: bool = False
-    """Rows move in 16-byte pieces, so the last axis is packed and every row is aligned."""
+    piece_bytes: int = 0
+    """If set, rows move in pieces of this size, so the last axis is packed and every row is aligned."""
     nested: bool = False
     """The view is a slice of a packed buffer: each axis that moves steps over all of the axes inside it."""
 
 
 ELEMENTS = Access()
-VECTORS = Access(vectors=True)
+VECTORS = Access(piece_bytes=VECTOR_BYTES)
+BYTE_PAIRS = Access(piece_bytes=2)
 NESTED = Access(nested=True)
 
 
@@ -24,11 +25,11 @@ def stride_fault(operand: Operand, access: Access) -> str | None:
     """Why a kernel with this access cannot address the view, or None if it can."""
     if operand.size == 0:
         return None
-    unit_bytes = VECTOR_BYTES if access.vectors else operand.element_bytes
+    unit_bytes = access.piece_bytes or operand.element_bytes
     for axis, (extent, stride_bytes) in enumerate(zip(operand.shape, operand.stride_bytes, strict=True)):
         if extent == 1:
             continue
-        if access.vectors and axis == operand.rank - 1:
+        if access.piece_bytes and axis == operand.rank - 1:
             if stride_bytes != operand.element_bytes:
                 return f"axis {axis} has a stride of {stride_bytes} bytes, not {operand.element_bytes}"
         elif stride_bytes % unit_bytes:

@@ -102,7 +102,7 @@ def test_empty_sequences(backend):
 
 
 def test_a_page_past_4_gib(backend, rng):
-    q, k, v = random_qkv(rng, 1, 16, heads=(2, 1))
+    q, k, _ = random_qkv(rng, 1, 16, heads=(2, 1))
     pool = np.zeros((2**21 + 2, 16, 1, 64), FLOAT16)  # untouched pages cost no memory
     pool[-1] = k[0]
     out = backend.attention(q, pool, pool, block_table=np.int32([[len(pool) - 1]]), kv_lens=[16])
@@ -125,7 +125,7 @@ WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 5, 17, 40, 300, 2**29, 2**31 - 1, 2**3
 @pytest.mark.parametrize("keys", ["paged", "packed", "dense"])
 @pytest.mark.parametrize("sparsity", ["none", "indices", "max_visible"])
 def test_wild_contents_stay_in_bounds(backend, rng, monkeypatch, storage, d, keys, sparsity):
-    """Every array lies between NaN fences, so a stray read shows in the result and a stray write in the fence.
+    """Arrays lie between NaN fences: a stray read shows in the result, and a stray write in the fence.
 
     The sanitizers, which docs/development.md describes, see accesses that go further.
     """

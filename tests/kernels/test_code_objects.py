@@ -12,6 +12,15 @@ from hrx_runtime.dispatch.targets import KERNEL_FOLDER, instances
 WMMA_OPCODES = {"float16": 0xCC40, "bfloat16": 0xCC41}
 
 
+MATRIX_KERNELS = (
+    "attention_prefill",
+    "attention_decode",
+    "attention_mla",
+    "attention_wide",
+    "indexer_scores_d",
+)
+
+
 def read_code_object(architecture, name):
     with (KERNEL_FOLDER / architecture / f"{name}.hsaco").open("rb") as file:
         elf = ELFFile(file)
@@ -35,7 +44,7 @@ def test_code_object(architecture, instance):
     assert (params[".offset"], params[".value_kind"]) == (0, "by_value")
     assert params[".size"] in {size for size, _ in _native.layouts().values()}
 
-    if instance.group.startswith(("attention_prefill", "attention_decode")):
+    if instance.group.startswith(MATRIX_KERNELS):
         counts = {element: np.count_nonzero(code >> 16 == opcode) for element, opcode in WMMA_OPCODES.items()}
         assert counts.pop(instance.element) >= 8
         assert not any(counts.values())
