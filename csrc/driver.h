@@ -23,7 +23,8 @@ struct Kernel {
   std::string name;
   void* function;
   int threads;
-  int dynamic_shared_bytes;
+  int dynamic_shared_bytes = 0;
+  bool overlaps_previous = false;  // it waits for the kernel before it by itself
 };
 
 // One device. Failures throw std::runtime_error.
@@ -35,7 +36,7 @@ class Driver {
   virtual std::string architecture() const = 0;
   // The image stays loaded for the life of the process.
   virtual Kernel load(const std::string& image_path, const std::string& name, int threads,
-                      int dynamic_shared_bytes) = 0;
+                      int dynamic_shared_bytes, bool overlaps_previous) = 0;
   virtual void launch(const Kernel& kernel, int groups, std::span<const std::byte> params, void* stream) = 0;
 };
 

@@ -6,7 +6,21 @@ namespace {
 
 // From cuda.h.
 constexpr int kComputeCapabilityMajor = 75, kComputeCapabilityMinor = 76;
-constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kPtxVersion = 5, kMaxDynamicSharedBytes = 8;
+constexpr int kProgrammaticStreamSerialization = 6;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  int grid[3], block[3];
+  int dynamic_shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct CudaApi {
   Library library{"libcuda.so.1", "Install the NVIDIA driver."};
@@ -20,8 +34,8 @@ struct CudaApi {
   int (*load_module)(void**, const char*) = library["cuModuleLoad"];
   int (*get_function)(void**, void*, const char*) = library["cuModuleGetFunction"];
   int (*set_function_attribute)(void*, int, int) = library["cuFuncSetAttribute"];
-  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-                void**) = library["cuLaunchKernel"];
+  int (*function_attribute)(int*, int, void*) = library["cuFuncGetAttribute"];
+  int (*launch)(const LaunchConfig*, void*, void**, void**) = library["cuLaunchKernelEx"];
 };
 
 class Cuda : public Driver {
@@ -40,23 +54,27 @@ class Cuda : public Driver {
     return "sm_" + std::to_string(major * 10 + minor);
   }
 
-  Kernel load(const std::string& image_path, const std::string& name, int threads,
-              int dynamic_shared_bytes) override {
+  Kernel load(const std::string& image_path, const std::string& name, int threads, int dynamic_shared_bytes,
+              bool overlaps_previous) override {
     const OnDevice scope(*this);
     void *module, *function;
     check(api_.load_module(&module, image_path.c_str()), "load", image_path);
     check(api_.get_function(&function, module, ("hrx_" + name).c_str()), "find", name);
     check(api_.set_function_attribute(function, kMaxDynamicSharedBytes, dynamic_shared_bytes),
           "reserve shared memory for", name);
-    return {name, function, threads, dynamic_shared_bytes};
+    // Code built for an earlier GPU does not wait, even when it runs on a later one.
+    int built_for;
+    check(api_.function_attribute(&built_for, kPtxVersion, function), "describe", name);
+    return {name, function, threads, dynamic_shared_bytes, overlaps_previous && built_for >= 90};
   }
 
   void launch(const Kernel& kernel, int groups, std::span<const std::byte> params, void* stream) override {
     const OnDevice scope(*this);
     void* arguments[] = {const_cast<std::byte*>(params.data())};
-    check(api_.launch(kernel.function, groups, 1, 1, kernel.threads, 1, 1, kernel.dynamic_shared_bytes,
-                      stream, arguments, nullptr),
-          "launch", kernel.name);
+    static constexpr LaunchAttribute kOverlap = {kProgrammaticStreamSerialization, {1}};
+    const LaunchConfig config = {{groups, 1, 1}, {kernel.threads, 1, 1},  kernel.dynamic_shared_bytes, stream,
+                                 &kOverlap,      kernel.overlaps_previous};
+    check(api_.launch(&config, kernel.function, arguments, nullptr), "launch", kernel.name);
   }
 
  private:

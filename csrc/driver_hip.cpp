@@ -51,12 +51,12 @@ class Hip : public Driver {
     return {properties_.architecture, std::strcspn(properties_.architecture, ":")};
   }
 
-  Kernel load(const std::string& image_path, const std::string& name, int threads, int) override {
+  Kernel load(const std::string& image_path, const std::string& name, int threads, int, bool) override {
     const OnDevice scope(*this);
     void *module, *function;
     check(api_.load_module(&module, image_path.c_str()), "load", image_path);
     check(api_.get_function(&function, module, ("hrx_" + name).c_str()), "find", name);
-    return {name, function, threads, 0};
+    return {name, function, threads};
   }
 
   void launch(const Kernel& kernel, int groups, std::span<const std::byte> params, void* stream) override {

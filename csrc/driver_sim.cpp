@@ -12,10 +12,10 @@ class Simulator : public Driver {
  public:
   std::string architecture() const override { return "simulator"; }
 
-  Kernel load(const std::string& image_path, const std::string& name, int threads, int) override {
+  Kernel load(const std::string& image_path, const std::string& name, int threads, int, bool) override {
     const Library image(image_path, "Reinstall hrx_runtime.");
     launch_ = image["hrx_sim_launch"];
-    return {name, image.address("hrx_" + name), threads, 0};
+    return {name, image.address("hrx_" + name), threads};
   }
 
   void launch(const Kernel& kernel, int groups, std::span<const std::byte> params, void*) override {

@@ -10,7 +10,7 @@ constexpr std::size_t kMaxParamsBytes = 4096;  // the limit of both HIP and CUDA
 
 Launch::Launch(Kernel kernel, int groups, const std::string& layout_name, const py::dict& fields)
     : kernel_(std::move(kernel)), groups_(groups) {
-  const Layout& layout = declared_layouts().at(layout_name);
+  const Layout& layout = layouts().at(layout_name);
   if (layout.size_bytes > kMaxParamsBytes)
     throw py::value_error(layout_name + " is too large to launch with");
   params_.resize(layout.size_bytes);

@@ -22,7 +22,7 @@ struct Layout {
 };
 
 // By the struct's name.
-inline std::map<std::string, Layout>& declared_layouts() {
+inline std::map<std::string, Layout>& layouts() {
   static std::map<std::string, Layout> all;
   return all;
 }

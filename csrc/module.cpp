@@ -59,7 +59,7 @@ Buffer make_buffer(py::object allocate, i64 workspace_offset_bytes, const std::s
 
 py::dict describe_layouts() {
   py::dict all;
-  for (const auto& [name, layout] : declared_layouts()) {
+  for (const auto& [name, layout] : layouts()) {
     py::dict fields;
     for (const auto& [field_name, field] : layout.fields) {
       fields[field_name.c_str()] = std::pair(field.offset_bytes, field.size_bytes);

@@ -94,14 +94,16 @@ def build_gfx11(args: argparse.Namespace) -> None:
 
 def build_nvidia(args: argparse.Namespace) -> None:
     """Machine code for each of `--archs`, and PTX that the driver compiles for any later GPU."""
-    ptx = args.work.with_suffix(".ptx")
+    archs = sorted(args.archs.split(","), key=int)
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    args.work.mkdir(exist_ok=True)
     run(
-        args.nvcc, "-ptx", "-arch=compute_80", "-std=c++20", "-O3", "--fmad=false",
-        *(["-Werror=all-warnings"] if args.werror else []), f"-I{HIP_FOLDER}",
-        "-MD", "-MF", args.work.with_suffix(".d"), "-MT", args.image, args.source, "-o", ptx,
+        args.nvcc, "-fatbin", *targets, f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}",
+        "-std=c++20", "-O3", "--fmad=false", *(["-Werror=all-warnings"] if args.werror else []),
+        f"-I{HIP_FOLDER}", "--keep", "--keep-dir", args.work,
+        "-MD", "-MF", args.work.with_suffix(".d"), "-MT", args.image, args.source, "-o", args.image,
     )  # fmt: skip
-    codes = ",".join([*(f"sm_{arch}" for arch in args.archs.split(",")), "compute_80"])
-    run(args.nvcc, "-fatbin", "--fmad=false", "-arch=compute_80", f"-code={codes}", ptx, "-o", args.image)
+    ptx = max(args.work.glob("*.ptx"), key=lambda path: path.stat().st_mtime)
     (shared_bytes,) = re.findall(r"hrx_shared_bytes = (\d+);", ptx.read_text())
     args.image.with_suffix(".json").write_text(json.dumps({"shared_bytes": int(shared_bytes)}))
 

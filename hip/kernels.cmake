@@ -12,6 +12,7 @@ install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels)
 list(TRANSFORM instances REPLACE ".+" "${generated}/\\0.cpp" OUTPUT_VARIABLE simulated_sources)
 add_library(simulator MODULE ${simulated_sources})
 set_target_properties(simulator PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${kernels})
+target_compile_options(simulator PRIVATE -O1)  # the time goes into WMMA, and -O2 doubles the build
 target_link_libraries(simulator PRIVATE hrx_simulator)
 install(TARGETS simulator DESTINATION hrx_runtime/kernels)
 

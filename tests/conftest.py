@@ -1,9 +1,12 @@
 import os
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from hrx_runtime.dispatch import targets
 
 pytest.register_assert_rewrite("support")
 
@@ -15,6 +18,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulator", help="the absolute path of another build of simulator.so")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--simulator"):
+        targets.SIMULATOR = replace(targets.SIMULATOR, images=path)
 
 
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=needs_gpu)], scope="session")

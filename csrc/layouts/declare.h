@@ -43,10 +43,10 @@ void add_field(Layout& layout, const std::string& name, std::size_t offset, cons
 
 #define HRX_MEMBER(name) \
   add_field(layout, #name, offsetof(Params, name), static_cast<decltype(Params::name)*>(nullptr))
-#define HRX_DECLARE_LAYOUT(Struct, ...)                                  \
-  [[maybe_unused]] static const bool k##Struct##Declared = [] {          \
-    using Params = Struct;                                               \
-    Layout& layout = declared_layouts()[#Struct] = {sizeof(Params), {}}; \
-    __VA_ARGS__;                                                         \
-    return true;                                                         \
+#define HRX_DECLARE_LAYOUT(Struct, ...)                         \
+  [[maybe_unused]] static const bool k##Struct##Declared = [] { \
+    using Params = Struct;                                      \
+    Layout& layout = layouts()[#Struct] = {sizeof(Params), {}}; \
+    __VA_ARGS__;                                                \
+    return true;                                                \
   }()

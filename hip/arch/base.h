@@ -51,6 +51,9 @@ HRX_DEVICE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// Moves a branch out of the common path. A short kernel spends much of its time fetching instructions.
+#define HRX_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
 HRX_DEVICE int lane_index() { return thread_index() % kWaveSize; }
 HRX_DEVICE int wave_index() { return wave_uniform(thread_index() / kWaveSize); }
 HRX_DEVICE bool wave_any(bool condition) { return ballot(condition) != 0; }

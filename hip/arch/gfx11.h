@@ -21,6 +21,10 @@ constexpr int kRowSlots = 1;
 // The sign of a zero product moves a WMMA sum, so a weight of 0 does not hide a finite value.
 constexpr bool kZeroProductsMoveSums = true;
 
+// Kernels of one stream never overlap here.
+HRX_DEVICE void allow_next_kernel() {}
+HRX_DEVICE void wait_for_previous_kernel() {}
+
 struct Operand {
   u32 word[8];
 };

@@ -37,6 +37,20 @@ HRX_DEVICE int thread_index() {
 }
 HRX_DEVICE int group_index() { return blockIdx.x; }
 HRX_DEVICE void barrier() { __syncthreads(); }
+
+// From sm_90, a kernel marked `overlaps_previous` starts once the one before it allows, and may touch that
+// one's results only after waiting. Its launch and its set-up then cost no time of their own.
+HRX_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+HRX_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 HRX_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 HRX_DEVICE int wave_uniform(int value) { return value; }
 

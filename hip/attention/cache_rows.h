@@ -7,13 +7,13 @@ namespace hrx::attention {
 
 // Every 8-bit and 4-bit format keeps a run in 8 adjacent bytes; the block formats add a float16 scale.
 struct RunPlace {
-  int scale_byte, first_byte;
+  u32 scale_byte, first_byte;
 };
 
-HRX_DEVICE RunPlace place_run(CacheFormat format, int run) {
+HRX_DEVICE RunPlace place_run(CacheFormat format, u32 run) {
   if (format == CacheFormat::fp8) return {0, run * kChunkSize};
   const bool q8 = format == CacheFormat::q8_0;
-  const int block_byte = run / 4 * (q8 ? kQ8BlockBytes : kQ4BlockBytes);
+  const u32 block_byte = run / 4 * (q8 ? kQ8BlockBytes : kQ4BlockBytes);
   // q4_0 has channels 0 to 15 in the low nibbles and 16 to 31 in the high ones.
   return {block_byte, block_byte + 2 + run % (q8 ? 4 : 2) * kChunkSize};
 }

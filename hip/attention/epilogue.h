@@ -67,7 +67,7 @@ HRX_DEVICE void store_result(const AttentionParams& p, const Sequence& sequence,
   if (stores) {
     HRX_UNROLL
     for (float& x : result.value) x = fused(x, p.v_scale, 0);  // adding +0 keeps an empty row +0
-    if (p.gate.data) {
+    if (HRX_RARELY(p.gate.data)) {
       const Run gate = load_run(p.gate, sequence.locate_row(p.gate, row), channel);
       HRX_UNROLL
       for (int i = 0; i < kChunkSize; ++i) result.value[i] *= sigmoid(gate.value[i]);
@@ -75,7 +75,7 @@ HRX_DEVICE void store_result(const AttentionParams& p, const Sequence& sequence,
     result = keep_representable(result, p.out.dtype);
     store_run(p.out, sequence.locate_row(p.out, row), channel, result);
   }
-  if (p.out_q8.data) {
+  if (HRX_RARELY(p.out_q8.data)) {
     if (p.out.dtype != DType::float32) result = widen(narrow(result, p.out.dtype), p.out.dtype);
     store_q8_1(p.out_q8, sequence.locate_row(p.out_q8, row), channel, result, stores);
   }

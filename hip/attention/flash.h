@@ -43,20 +43,20 @@ class Flash {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    // Two copies, so that the scan's registers do not crowd the loop that has none. Where staging outweighs
-    // the scan anyway, one is enough.
-    if constexpr (Shape::kQuantized || Shape::kStages == 1 || Shape::kValuesInKeys) {
-      run_with<true>(p, shared);
-    } else if (needs_scan(p)) {
-      run_with<true>(p, shared);
-    } else {
-      run_with<false>(reread(p), shared);
+    // Two copies, so that the scan's registers do not crowd the loop that has none; where staging outweighs
+    // the scan anyway, one is enough. Two ifs keep the plain copy first in the code: behind the other, a
+    // short decode on the H100 spends two thirds of its time waiting for instructions.
+    if constexpr (!Shape::kQuantized && Shape::kStages > 1 && !Shape::kValuesInKeys) {
+      if (!needs_scan(p)) run_with<false>(p, shared);
+      if (!wave_uniform(pinned(needs_scan(reread(p))))) return;
     }
+    run_with<true>(reread(p), shared);
   }
 
  private:
   template <bool Scanned>
   static HRX_DEVICE void run_with(const Params& p, Shared& shared) {
+    if (p.split_keys) allow_next_kernel();
     const Work work = find_work<Shape::kRows>(p);
     if (work.rows <= 0) return;
     Flash wave(p, work, shared);
@@ -141,7 +141,7 @@ class Flash {
 
     constexpr bool kListed = Scanned && Shape::kTakesLists;
     ScoreTile<Shape, kListed> score_tile{scores, first_key};
-    if (!unscaled_) score_tile.scale_and_bias(reread(p_), work_, shared_.row_scales);
+    if (HRX_RARELY(!unscaled_)) score_tile.scale_and_bias(reread(p_), work_, shared_.row_scales);
     const bool mask_hid = Scanned && tile.needs_mask && wave_any(score_tile.apply_mask(reread(p_), work_));
     const bool listed = kListed && work_.slots.list;
     if (listed && tile.live != Walk::kAllLive) score_tile.hide_dead_slots(tile.live >> Shape::first_key());

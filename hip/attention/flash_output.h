@@ -9,31 +9,33 @@ namespace hrx::attention {
 
 template <class Shape>
 struct FlashOutput {
-  static constexpr int kPassChannels = 64;
-  static constexpr int kPassTiles = kPassChannels / kTileSize;
+  static constexpr int kPassChannels =
+      Shape::kRows * Shape::kKeyWaves <= 64 && Shape::kValueDim % 128 == 0 ? 128 : 64;
   static constexpr int kPassRuns = kPassChannels / kChunkSize;
 
-  alignas(kChunkBytes) float means[Shape::kKeyWaves][Shape::kRows][kPassChannels + 4];
+  alignas(kChunkBytes) float values[Shape::kKeyWaves][Shape::kRows][kPassChannels + 4];
   SoftmaxState states[Shape::kKeyWaves][Shape::kRows];
   float factors[Shape::kKeyWaves][Shape::kRows];
   QueryRow rows[Shape::kRows];
 
-  HRX_DEVICE void write(const AttentionParams& p, const Work& work, OnlineSoftmax<Shape>& softmax) {
+  HRX_DEVICE void write(const AttentionParams& p, const Work& work, const OnlineSoftmax<Shape>& softmax) {
     for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
-      const SoftmaxState state = softmax.normalize(tile, slot);
+      const SoftmaxState state = softmax.state(tile, slot);
       if (Shape::channel_wave() == 0 && accumulator_column(lane_index(), 0) == 0) {
         states[Shape::key_wave()][Shape::row_of(lane_index(), tile, slot)] = state;
       }
     });
-    barrier();
     HRX_NO_UNROLL
-    for (int row = thread_index(); row < work.rows; row += Shape::kThreads) merge_states(p, work, row);
-
-    HRX_NO_UNROLL
-    for (int first_channel = 0; first_channel < p.out.extent[kChannel]; first_channel += kPassChannels) {
+    for (int first_channel = 0; first_channel < greater(p.out.extent[kChannel], 1);
+         first_channel += kPassChannels) {
       if (first_channel > 0) barrier();
       deposit(softmax, first_channel);
       barrier();
+      if (first_channel == 0) {
+        HRX_NO_UNROLL
+        for (int row = thread_index(); row < work.rows; row += Shape::kThreads) merge_states(p, work, row);
+        barrier();
+      }
       HRX_NO_UNROLL
       for (int item = thread_index(); item - lane_index() < work.rows * kPassRuns; item += Shape::kThreads) {
         const int row = lesser(item / kPassRuns, work.rows - 1), in_pass = item % kPassRuns * kChunkSize;
@@ -47,12 +49,16 @@ struct FlashOutput {
   HRX_DEVICE void merge_states(const AttentionParams& p, const Work& work, int row) {
     SoftmaxState whole = states[0][row];
     HRX_UNROLL
-    for (int wave = 1; wave < Shape::kKeyWaves; ++wave) whole = whole.joined(states[wave][row]);
+    for (int wave = 1; wave < Shape::kKeyWaves; ++wave)
+      whole.max = max_number(whole.max, states[wave][row].max);
+    whole.sum = 0;
+    HRX_UNROLL
+    for (int wave = 0; wave < Shape::kKeyWaves; ++wave) whole.sum += states[wave][row].sum_at(whole.max);
     rows[row] = work.row(p, row);
     const float factor = emit_state(p, work, rows[row], whole);
     HRX_UNROLL
     for (int wave = 0; wave < Shape::kKeyWaves; ++wave) {
-      factors[wave][row] = states[wave][row].share_of(whole) * factor;
+      factors[wave][row] = OnlineSoftmax<Shape>::share_of_values(states[wave][row], whole) * factor;
     }
   }
 
@@ -60,29 +66,30 @@ struct FlashOutput {
     const int lane = lane_index();
     HRX_UNROLL
     for (int column = 0; column < Shape::kChannelTiles; ++column) {
-      if (Shape::first_channel() + column / kPassTiles * kPassChannels != first_channel) continue;
+      const u32 channel = Shape::first_channel() + column * kTileSize;
+      if (channel / kPassChannels * kPassChannels != static_cast<u32>(first_channel)) continue;
       HRX_UNROLL
       for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
         HRX_UNROLL
         for (int e = 0; e < Accumulator::kElements; ++e) {
-          means[Shape::key_wave()][Shape::row_of(lane, tile, row_slot(e))]
-               [column % kPassTiles * kTileSize + accumulator_column(lane, e)] =
-                   softmax.values[tile][column].value[e];
+          values[Shape::key_wave()][Shape::row_of(lane, tile, row_slot(e))]
+                [channel % kPassChannels + accumulator_column(lane, e)] =
+                    softmax.values[tile][column].value[e];
         }
       }
     }
   }
 
-  // A row with no visible key comes out as +0: its means are zero, and the sum starts at +0.
+  // A row with no visible key comes out as +0, even beside rows that see NaN.
   HRX_DEVICE Run merged_run(int row, int in_pass) const {
     Run merged = {};
     HRX_UNROLL
     for (int wave = 0; wave < Shape::kKeyWaves; ++wave) {
-      const Run mean = load_aligned_floats(&means[wave][row][in_pass]);
+      const Run part = load_aligned_floats(&values[wave][row][in_pass]);
       const float factor = factors[wave][row];
       HRX_UNROLL
       for (int i = 0; i < kChunkSize; ++i) {
-        merged.value[i] = fused(factor == 0 ? 0 : mean.value[i], factor, merged.value[i]);
+        merged.value[i] = fused(factor == 0 ? 0 : part.value[i], factor, merged.value[i]);
       }
     }
     return merged;

@@ -17,7 +17,7 @@ struct QueryStage {
       return SourceRow{work.sequence.locate_row(p.q, row), true};
     };
     const int live_chunks = p.q.extent[kChannel] / kChunkSize;
-    if (p.q.dtype == DType::float32) {
+    if (HRX_RARELY(p.q.dtype == DType::float32)) {
       narrow_rows(locate_row, live_chunks, tile, row_scales);
     } else {
       TileCopy<Tile, Shape::kThreads> copy;

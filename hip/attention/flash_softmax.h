@@ -79,13 +79,18 @@ struct OnlineSoftmax {
     }
   }
 
-  // Leaves `values` as weighted means and gives a row's state. Every lane calls this together.
-  HRX_DEVICE SoftmaxState normalize(int tile, int slot) {
+  // A row's state. Every lane calls this together.
+  HRX_DEVICE SoftmaxState state(int tile, int slot) const {
     const float sum = row_sum(lane_sum[tile][slot]);
-    const float inverse = sum == 0 ? 0 : 1 / sum;
-    for_each_in_row(values[tile], 0, slot, [&](float& value, int) HRX_INLINE_LAMBDA { value *= inverse; });
     if (sum == 0) return SoftmaxState::none();
     return {max[tile][slot] * logits_per_score, sum * power_of_two(-kWeightShift)};
+  }
+
+  // Turns a part's `values` into their share of the mean over `whole`.
+  static HRX_DEVICE float share_of_values(const SoftmaxState& part, const SoftmaxState& whole) {
+    return part.empty()
+               ? 0
+               : exp_fast(part.max - whole.max) * reciprocal(whole.sum) * power_of_two(-kWeightShift);
   }
 };
 

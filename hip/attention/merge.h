@@ -17,6 +17,11 @@ struct MergeSplits {
   static constexpr int kInFlight = 4;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
+    merge_rows(p);
+    wait_for_previous_kernel();  // even with nothing to merge, or the next kernel could overtake it
+  }
+
+  static HRX_DEVICE void merge_rows(const Params& p) {
     const u32 wave = group_index() * (kThreads / kWaveSize) + wave_index();
     const u32 row_waves = greater(ceil_div(p.out.extent[kChannel], kWaveRuns * kChunkSize), 1);
     const u32 heads = p.q.extent[kHead], query = wave / row_waves / heads;
@@ -38,24 +43,19 @@ struct MergeSplits {
                                    const Splits& splits, int channel) {
     const SoftmaxState sink = sink_state(p.sinks, row.head);
     const bool in_row = channel < p.out.extent[kChannel];
-    PartialRun merged = PartialRun::none();
-    for (int first = lane_index() / kWaveRuns; first < splits.count; first += kInFlight * kSplitLanes) {
-      PartialRun parts[kInFlight];
-      HRX_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        const int split = first + i * kSplitLanes;
-        const auto locate_in = [&](const Tensor<4>& partials) HRX_INLINE_LAMBDA {
-          return locate_split(p, partials, sequence, row, splits.token_stride_slots, split);
-        };
-        parts[i] = PartialRun::none();
-        if (split >= splits.count) continue;
-        parts[i].state = at<SoftmaxState>(locate_in(p.split_states));
-        if (in_row) parts[i].mean = load_aligned_floats(locate_in(p.split_means) + channel * sizeof(float));
-      }
-      HRX_UNROLL
-      for (const PartialRun& part : parts) merged.absorb(part);
+    const auto split_array = [&](const Tensor<4>& partials, int first_float) HRX_INLINE_LAMBDA {
+      const char* data = locate_split(p, partials, sequence, row, splits.token_stride_slots, 0);
+      return SplitArray{data + first_float * sizeof(float), partials.stride_bytes[2]};
+    };
+    const SplitArray states = split_array(p.split_states, 0);
+    const SplitArray means = in_row ? split_array(p.split_means, channel) : SplitArray{};
+    wait_for_previous_kernel();
+    PartialRun merged = merge_some(states, means, 0, splits.count);
+    HRX_NO_UNROLL
+    for (int first = kInFlight * kSplitLanes; HRX_RARELY(first < splits.count);
+         first += kInFlight * kSplitLanes) {
+      merged.absorb(merge_some(states, means, first, splits.count));
     }
-    absorb_lanes<kWaveRuns>(merged);
 
     const bool leads = lane_index() < kWaveRuns;
     char* lse = leads && channel == 0 && p.lse.data ? sequence.locate_row(p.lse, row) : nullptr;
@@ -63,13 +63,47 @@ struct MergeSplits {
                  leads && in_row);
   }
 
-  template <int Mask>
-  static HRX_DEVICE void absorb_lanes(PartialRun& own) {
-    PartialRun other = {{lane_xor<Mask>(own.state.max), lane_xor<Mask>(own.state.sum)}, {}};
+  // One row's partial results: `data` is its first split's, or null to read none.
+  struct SplitArray {
+    const char* data;
+    i64 split_stride_bytes;
+  };
+
+  static HRX_DEVICE PartialRun merge_some(SplitArray states, SplitArray means, int first, int count) {
+    PartialRun parts[kInFlight];
+    PartialRun merged = PartialRun::none();
     HRX_UNROLL
-    for (int i = 0; i < kChunkSize; ++i) other.mean.value[i] = lane_xor<Mask>(own.mean.value[i]);
-    own.absorb(other);
-    if constexpr (2 * Mask < kWaveSize) absorb_lanes<2 * Mask>(own);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int split = first + i * kSplitLanes + lane_index() / kWaveRuns;
+      parts[i] = PartialRun::none();
+      if (split >= count) continue;
+      parts[i].state = at<SoftmaxState>(states.data + split * states.split_stride_bytes);
+      if (means.data) parts[i].mean = load_aligned_floats(means.data + split * means.split_stride_bytes);
+    }
+    SoftmaxState& whole = merged.state;
+    HRX_UNROLL
+    for (const PartialRun& part : parts) whole.max = max_number(whole.max, part.state.max);
+    whole.max = across_splits(whole.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
+    const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
+    HRX_UNROLL
+    for (const PartialRun& part : parts) whole.sum += part.state.sum_at(whole.max);
+    whole.sum = across_splits(whole.sum, add);
+    HRX_UNROLL
+    for (const PartialRun& part : parts) {
+      const float share = part.state.share_of(whole);
+      HRX_UNROLL
+      for (int i = 0; i < kChunkSize; ++i)
+        merged.mean.value[i] = fused(part.mean.value[i], share, merged.mean.value[i]);
+    }
+    HRX_UNROLL
+    for (float& x : merged.mean.value) x = across_splits(x, add);
+    return merged;
+  }
+
+  template <int Mask = kWaveRuns, class Join>
+  static HRX_DEVICE float across_splits(float x, const Join& join) {
+    if constexpr (Mask < kWaveSize) x = across_splits<2 * Mask>(join(x, lane_xor<Mask>(x)), join);
+    return x;
   }
 };
 

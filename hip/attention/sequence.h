@@ -72,13 +72,13 @@ HRX_DEVICE int sequence_count(const AttentionParams& p) {
 // Every lane of a wave asks for the same sequence.
 HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
   Sequence sequence = {batch, 0, p.q.extent[kToken], 0, p.k.extent[kToken]};
-  if (p.cu_seqlens_q.data) {
+  if (HRX_RARELY(p.cu_seqlens_q.data)) {
     const int tokens = sequence.q_len;
     sequence.q_start = load_clamped(p.cu_seqlens_q, batch, 0, tokens);
     if (batch == p.sequences) return {0, sequence.q_start, tokens - sequence.q_start, 0, 0};
     sequence.q_len = load_clamped(p.cu_seqlens_q, batch + 1, sequence.q_start, tokens) - sequence.q_start;
   }
-  if (p.cu_seqlens_k.data) {
+  if (HRX_RARELY(p.cu_seqlens_k.data)) {
     const int tokens = sequence.kv_len;
     sequence.kv_start = load_clamped(p.cu_seqlens_k, batch, 0, tokens);
     sequence.kv_len = load_clamped(p.cu_seqlens_k, batch + 1, sequence.kv_start, tokens) - sequence.kv_start;

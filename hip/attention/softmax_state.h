@@ -25,7 +25,7 @@ struct alignas(8) SoftmaxState {
   }
   // The fraction of `whole`'s weight that lies in this part of it.
   HRX_DEVICE float share_of(const SoftmaxState& whole) const {
-    return empty() ? 0 : sum_at(whole.max) / whole.sum;
+    return empty() ? 0 : sum_at(whole.max) * reciprocal(whole.sum);
   }
 };
 

@@ -27,7 +27,7 @@ struct Slots {
 HRX_DEVICE Slots find_slots(const AttentionParams& p, const Sequence& sequence, int token, int kv_head) {
   if (!given(p.indices) || sequence.kv_len == 0) return {sequence.window(p, 0, sequence.q_len - 1), nullptr};
   int count = p.indices.extent[3];
-  if (p.index_counts.data) {
+  if (HRX_RARELY(p.index_counts.data)) {
     const int visible = wave_uniform(at<int>(sequence.locate_row(p.index_counts, {token, kv_head})));
     // A row that broke the caller's bound is walked in full, under the mask.
     if (visible < 0 || visible > count) return {sequence.window(p, token, token), nullptr};
@@ -88,7 +88,7 @@ struct GroupPlace {
 
 HRX_DEVICE GroupPlace place_group(const AttentionParams& p) {
   const u32 kv_heads = p.k.extent[kHead], group = group_index();
-  if (p.groups_follow_tokens) {
+  if (HRX_RARELY(p.groups_follow_tokens)) {
     // The host does not know the lengths, so each sequence gets room for its tiles and for a ragged last one.
     const auto first_group = [&](int batch, int first_token) HRX_INLINE_LAMBDA {
       return row_tiles(first_token, p.head_ratio, p.tile_rows, given(p.indices)) + batch * p.sequence_groups;

@@ -139,7 +139,7 @@ template <int Rank>
 HRX_DEVICE void store_run(const Tensor<Rank>& tensor, char* row, int channel, Run run) {
   const i64 channel_stride_bytes = tensor.stride_bytes[Rank - 1];
   char* address = row + channel * channel_stride_bytes;
-  if (!is_vector_run(tensor, address, channel)) {
+  if (HRX_RARELY(!is_vector_run(tensor, address, channel))) {
     const int count = lesser(kChunkSize, tensor.extent[Rank - 1] - channel);
     HRX_NO_UNROLL
     for (int i = 0; i < count; ++i, address += channel_stride_bytes) {

@@ -61,17 +61,17 @@ def _gathered(q: Array, k: Array, indices: Array) -> Array:
     return (weights @ keys[..., :MLA_DV])[:, None]
 
 
-def _sparse_mla(kv_len: int, by_mask: bool) -> Contest:
+def _sparse_mla(kv_len: int, beside_mask: bool) -> Contest:
     q, k = _normal(MLA_BATCH, 1, MLA_HEADS, MLA_D), _normal(MLA_BATCH, kv_len, 1, MLA_D)
     indices = torch.rand(MLA_BATCH, 1, kv_len, device="cuda").topk(MLA_SELECTED).indices
     error = partial(nmse, _gathered(q.double(), k, indices))
     ours = partial(attention, q, k, k[..., :MLA_DV], indices=indices)
-    if by_mask:
+    if beside_mask:
         mask = torch.zeros(MLA_BATCH, 1, 1, kv_len, dtype=torch.bool, device="cuda").scatter(
             3, indices[:, None], True
         )
-        peers = {"ours by indices": Contender(ours, error, rival=False)}
-        ours = partial(attention, q, k, k[..., :MLA_DV], mask=mask, max_visible=MLA_SELECTED)
+        by_mask = partial(attention, q, k, k[..., :MLA_DV], mask=mask, max_visible=MLA_SELECTED)
+        peers = {"ours by mask": Contender(by_mask, error, rival=False)}
     else:
         peers = {
             "compiled torch": Contender(
@@ -95,14 +95,14 @@ CASES = [
         "S1",
         "MLA decode, batch 16, 64:1, 2048 of 131072 keys",
         2.0,
-        partial(_sparse_mla, 131072, by_mask=False),
+        partial(_sparse_mla, 131072, beside_mask=False),
     ),
     *(
         Case(
             f"S{size}K",
-            f"S1 by mask, of {size << 10} keys",
+            f"S1 with {size << 10} cached keys",
             1.0,
-            partial(_sparse_mla, size << 10, by_mask=True),
+            partial(_sparse_mla, size << 10, beside_mask=True),
         )
         for size in (16, 32, 64, 128)
     ),

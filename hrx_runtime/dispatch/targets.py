@@ -89,4 +89,5 @@ def load_kernel(device: Device, name: str) -> _native.Kernel:
             f"this install has no kernels for {target.architecture}; reinstall with {remedy}"
         )
     shared_bytes = json.loads(image.with_suffix(".json").read_text())["shared_bytes"] if nvidia else 0
-    return driver_of(device).load(str(image), name, instance.threads, shared_bytes)
+    overlaps_previous = bool(instance.constants.get("overlaps_previous"))
+    return driver_of(device).load(str(image), name, instance.threads, shared_bytes, overlaps_previous)

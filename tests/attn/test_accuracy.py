@@ -166,6 +166,14 @@ def test_many_faint_keys_beside_a_dominant_one(backend, q_len):
 
 @each_type
 @each_kernel
+def test_a_row_that_sees_nothing_beside_rows_that_see_nan(backend, rng, dtype, q_len):
+    q, k, v = random_qkv(rng, q_len, 300, dtype=dtype)
+    out = backend.attention(q, k, np.full_like(v, np.nan), mask=np.arange(q_len)[:, None] > 0)
+    assert not bits(out[:, 0]).any()
+
+
+@each_type
+@each_kernel
 def test_visible_nan_is_not_swallowed(backend, rng, dtype, q_len):
     q, k, v = random_qkv(rng, q_len, 300, heads=(2, 2), dtype=dtype)
     k[0, 200, 0, 3] = v[0, 100, 1, 5] = np.nan

@@ -92,7 +92,8 @@ VIEWS = [np.s_[..., :], np.s_[..., 1:], np.s_[::-1, ..., ::-1], np.s_[:, ::-1, :
 
 def as_random_view(rng, array):
     """The buffer, and a view of it that equals `array`."""
-    view = VIEWS[rng.integers(len(VIEWS))]
+    # Only torch holds fp8 on a GPU, and it has no negative strides.
+    view = VIEWS[rng.integers(2 if array.dtype == FP8 else len(VIEWS))]
     row = array.shape[-1] * abs(view[-1].step or 1) + (view[-1].start or 0)
     buffer = np.zeros((*array.shape[:-1], row), array.dtype)
     buffer[view] = array

@@ -1,5 +1,7 @@
 """What the shipped gfx11 code objects say of themselves."""
 
+import json
+
 import msgpack
 import numpy as np
 import pytest
@@ -48,6 +50,12 @@ def test_code_object(architecture, instance):
         counts = {element: np.count_nonzero(code >> 16 == opcode) for element, opcode in WMMA_OPCODES.items()}
         assert counts.pop(instance.element) >= 8
         assert not any(counts.values())
+
+
+@pytest.mark.skipif(not (KERNEL_FOLDER / "nvidia").is_dir(), reason="built without nvcc")
+@pytest.mark.parametrize("name", instances("nvidia"))
+def test_nvidia_shared_memory_fits_consumer_cards(name):
+    assert json.loads((KERNEL_FOLDER / "nvidia" / f"{name}.json").read_text())["shared_bytes"] <= 99 << 10
 
 
 @pytest.mark.parametrize("struct", _native.layouts())
