@@ -48,11 +48,11 @@ def attention_reference(
     if mask is not None:
         visible = visible & (mask if mask.dtype == bool else mask.astype(np.float64) != -np.inf)
     if indices is not None:
-        times_listed = np.zeros((batch, 1, q_len, kv_len + 1))
-        sequence, query, _ = np.indices(indices.shape, sparse=True)
-        np.add.at(
-            times_listed, (sequence, 0, query, np.where((indices >= 0) & (indices < kv_len), indices, -1)), 1
-        )
+        # Dead slots are counted in a spare last column of each query's row.
+        slots = np.where((indices >= 0) & (indices < kv_len), indices, kv_len).astype(np.int64)
+        cells = np.arange(batch * q_len).reshape(batch, q_len, 1) * (kv_len + 1) + slots
+        counts = np.bincount(cells.ravel(), minlength=batch * q_len * (kv_len + 1))
+        times_listed = counts.reshape(batch, 1, q_len, kv_len + 1)
         visible = visible & (times_listed[..., :-1] > 0)
 
     def by_query_head(cache: NDArray[Any]) -> Floats:
