@@ -22,6 +22,8 @@
 //   S           by value column, to under 2^15. Only a copy is narrowed; the state itself stays float32.
 // When a chunk's keys are much alike, the sums over its tokens cancel and would magnify the rounding. The
 // chunk is then `precise`: (I + A)^-1, P, R and W go in as two float16 terms each.
+// When a column falls by more than 2^15 within a chunk, as a huge state does under strong decay, no one unit
+// serves both ends. The scan then takes that chunk token by token.
 #pragma once
 
 #include "delta/row_norm.h"
@@ -63,8 +65,10 @@ struct Triangles {
 
 struct alignas(kChunkBytes) ChunkFactors {
   float value_gain[kChunkTokens];   // a_i beta_i
+  float feedback[kChunkTokens];     // a_i^2 beta_i
   float recall_gain[kChunkTokens];  // a_i^2 beta_i d_i
   float query_gain[kChunkTokens];   // scale c_i
+  float gate[kChunkTokens];         // exp(g_i)
   float from_start[kChunkTokens];   // d_i
   float to_end[kChunkTokens];       // D_last,i
   float inverse_unit;               // what (I + A)^-1 was divided by

@@ -54,12 +54,7 @@ class ChunkScan {
     if (kStages == 2) end_tick();
     for (int chunk = 0; chunk < work.chunks; ++chunk) {
       if (kStages == 1) end_tick();
-      auto& staged = shared.stages[chunk & (kStages - 1)];
-      if (wave_uniform(staged.factors.precise)) {
-        state.template advance<true>(staged, keys_have_two_terms(p));
-      } else {
-        state.template advance<false>(staged, keys_have_two_terms(p));
-      }
+      state.advance(shared.stages[chunk & (kStages - 1)], keys_have_two_terms(p));
       end_tick();
     }
     state.store(p.final_state, work);

@@ -168,6 +168,8 @@ class ChunkSolve {
     record.query_scale[i] = query.squares == 0 ? 0 : query.unit.inverse;
     record.key_scale[i] = key.squares == 0 ? 0 : key.unit.inverse;
     record.factors.value_gain[i] = value_gain;
+    record.factors.feedback[i] = feedback;
+    record.factors.gate[i] = shared.decays[wave][i];
     record.factors.recall_gain[i] = feedback * decay;
     record.factors.query_gain[i] = p.scale * gain_of(p, query);
     record.factors.from_start[i] = decay;

@@ -12,10 +12,13 @@ template <int KeyDim, int Columns>
 class ChunkState {
   static constexpr int kKeyTiles = KeyDim / kTileSize;
   static constexpr int kPeakBits = 7;
+  static constexpr float kSteepFall = 0x1p-15f;
+  static_assert(KeyDim % Columns == 0);
   using Staged = StagedChunk<KeyDim, Columns>;
   using KeyTile = typename Staged::KeyTile;
   using TokenTiles = Accumulator[kTokenTiles];
   using PerRow = float[kRowSlots];
+  enum Path { kPlain, kPrecise, kByTokens };
 
  public:
   HRX_DEVICE void load(const Tensor<4>& states, const ScanWork& work) {
@@ -39,48 +42,34 @@ class ChunkState {
     });
   }
 
-  template <bool Precise>
+  // Replaces the chunk's values by its outputs.
   HRX_DEVICE void advance(Staged& chunk, bool two_key_terms) {
     const ChunkFactors& factors = chunk.factors;
-    TokenTiles residual = {}, output = {};
-    if (two_key_terms) read_state<false>(chunk.key_remainders, chunk, residual, output);
-    read_state<true>(chunk.keys, chunk, residual, output);
-    PerRow state_peak;
-    find_peaks(state_, state_peak);
-
+    const bool precise = wave_uniform(factors.precise);
+    const float decay = factors.from_start[kChunkTokens - 1];
+    TokenTiles residual, output;
+    PerRow state_peak, peak = {}, lasting_peak = {};
+    read_state(chunk, two_key_terms, residual, output, state_peak);
     for_each_element(residual, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
       x = fused(factors.value_gain[token], chunk.values[token][column(slot)],
                 -factors.recall_gain[token] * x * unit_[slot]);
+      peak[slot] = raised_to_cover(peak[slot], x);
+      lasting_peak[slot] = raised_to_cover(lasting_peak[slot], x * factors.to_end[token]);
     });
-    PerRow peak, inverse, write_unit;
-    find_peaks(residual, peak);
+    bool steep = false;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const Unit unit = Unit::fitting<kPeakBits>(peak[slot]);
-      inverse[slot] = unit.inverse;
-      write_unit[slot] = unit.size * factors.inverse_unit;
+      peak[slot] = row_max(peak[slot]);
+      const float lasting = max_number(row_max(lasting_peak[slot]), state_peak[slot] * decay);
+      steep |= lasting < peak[slot] * kSteepFall;
     }
-    scale_rows(residual, inverse);
 
-    TokenTiles writes = {}, from_writes = {};
-    multiply_triangle<Precise>(writes, residual, chunk, kInverse);
-    multiply_triangle<Precise>(from_writes, writes, chunk, kScores);
-    for_each_element(output, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
-      const float written = element(from_writes, index) * write_unit[slot];
-      x = factors.query_gain[token] * fused(x * factors.from_start[token], unit_[slot], written);
-    });
-    for_each_element(writes,
-                     [&](float& x, int, int token, int) HRX_INLINE_LAMBDA { x *= factors.to_end[token]; });
-    for_each_element(output, [&](float x, int, int token, int slot)
-                                 HRX_INLINE_LAMBDA { chunk.values[token][column(slot)] = x; });
-
-    change_unit(factors.from_start[kChunkTokens - 1], state_peak, writes, write_unit);
-    write_state(chunk.keys, writes);
-    if (two_key_terms) write_state(chunk.key_remainders, writes);
-    if constexpr (Precise) {
-      keep_remainders(writes);
-      write_state(chunk.keys, writes);
-    }
+    // As an if-else chain, these would keep two copies of the state alive on gfx11.
+    const Path path = wave_any(steep) ? kByTokens : precise ? kPrecise : kPlain;
+    const auto takes = [&](Path which) HRX_INLINE_LAMBDA { return wave_uniform(pinned(path)) == which; };
+    if (takes(kPrecise)) finish_chunk<true>(chunk, two_key_terms, residual, output, peak, state_peak);
+    if (takes(kPlain)) finish_chunk<false>(chunk, two_key_terms, residual, output, peak, state_peak);
+    if (takes(kByTokens)) advance_by_tokens(chunk, two_key_terms);
   }
 
  private:
@@ -107,20 +96,29 @@ class ChunkState {
 
   template <class Visit>
   HRX_DEVICE void for_each_stored(const Tensor<4>& states, const ScanWork& work, const Visit& visit) {
-    const int lane = pinned(lane_index());
-    const int first_key = accumulator_column(lane, 0), keys = states.extent[kStateKey] - first_key;
-    HRX_UNROLL
-    for (int slot = 0; slot < kRowSlots; ++slot) {
-      const int value = work.first_column + column(slot);
-      if (value >= states.extent[kStateValue]) continue;
-      char* first = locate(states, work.sequence.state_slot, work.head, first_key, value);
+    const int first_key = accumulator_column(pinned(lane_index()), 0);
+    const int first_value = work.first_column + column(0);
+    char* first = locate(states, work.sequence.state_slot, work.head, first_key, first_value);
+    const auto walk = [&](i64 key_stride_bytes, i64 value_stride_bytes, int keys,
+                          int values) HRX_INLINE_LAMBDA {
       HRX_UNROLL
       for (int index = 0; index < kKeyTiles * Accumulator::kElements; ++index) {
         const int e = index % Accumulator::kElements;
-        const int ahead = index / Accumulator::kElements * kTileSize + accumulator_column(0, e);
-        if (row_slot(e) != slot || ahead >= keys) continue;
-        visit(at<float>(first + ahead * states.stride_bytes[kStateKey]), element(state_, index), slot);
+        const int key = index / Accumulator::kElements * kTileSize + accumulator_column(0, e);
+        const int value = accumulator_row(0, row_slot(e));
+        if (key >= keys || value >= values) continue;
+        visit(at<float>(first + key * key_stride_bytes + value * value_stride_bytes), element(state_, index),
+              row_slot(e));
       }
+    };
+    // For the usual, square and packed state, every offset is a constant.
+    const i64* stride_bytes = states.stride_bytes;
+    if (states.extent[kStateKey] == KeyDim && states.extent[kStateValue] == KeyDim &&
+        stride_bytes[kStateKey] == KeyDim * sizeof(float) && stride_bytes[kStateValue] == sizeof(float)) {
+      walk(KeyDim * sizeof(float), sizeof(float), KeyDim, KeyDim);
+    } else {
+      walk(stride_bytes[kStateKey], stride_bytes[kStateValue], states.extent[kStateKey] - first_key,
+           states.extent[kStateValue] - first_value);
     }
   }
 
@@ -143,10 +141,21 @@ class ChunkState {
     for_each_element(tiles, [](float& x, int, int, int) HRX_INLINE_LAMBDA { x = float16_remainder(x); });
   }
 
-  // K S and Q S, in the state's unit.
+  // K S and Q S, in the state's unit, and each column's largest magnitude, in none.
+  HRX_DEVICE void read_state(const Staged& chunk, bool two_key_terms, TokenTiles& by_keys,
+                             TokenTiles& by_queries, PerRow& peak) {
+    HRX_UNROLL
+    for (int tile = 0; tile < kTokenTiles; ++tile) by_keys[tile] = by_queries[tile] = {};
+    if (two_key_terms) multiply_state<false>(chunk.key_remainders, chunk, by_keys, by_queries);
+    multiply_state<true>(chunk.keys, chunk, by_keys, by_queries);
+    find_peaks(state_, peak);
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) peak[slot] *= unit_[slot];
+  }
+
   template <bool WithQueries>
-  HRX_DEVICE void read_state(const KeyTile& keys, const Staged& chunk, TokenTiles& by_keys,
-                             TokenTiles& by_queries) const {
+  HRX_DEVICE void multiply_state(const KeyTile& keys, const Staged& chunk, TokenTiles& by_keys,
+                                 TokenTiles& by_queries) const {
     HRX_UNROLL
     for (int step = 0; step < kKeyTiles; ++step) {
       const Operand state = to_left_operand<Float16>(state_[step]);
@@ -188,24 +197,100 @@ class ChunkState {
     add_triangle(sums, input, chunk.high, which);
   }
 
-  // Decays the state and brings it and the writes to one unit in which both are under 2^8. The next state,
-  // which adds 32 writes along directions under 2, is then under 2^15.
-  HRX_DEVICE void change_unit(float decay, const PerRow& state_peak, TokenTiles& writes,
-                              const PerRow& write_unit) {
-    PerRow write_peak, state_factor, write_factor;
-    find_peaks(writes, write_peak);
+  template <bool Precise>
+  HRX_DEVICE void finish_chunk(Staged& chunk, bool two_key_terms, TokenTiles& residual, TokenTiles& output,
+                               const PerRow& residual_peak, const PerRow& state_peak) {
+    const ChunkFactors& factors = chunk.factors;
+    PerRow inverse, write_unit, write_bound, read_unit, write_factor;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const float decayed_unit = decay * unit_[slot];
-      const Unit unit = Unit::fitting<kPeakBits>(
-          max_number(state_peak[slot] * decayed_unit, write_peak[slot] * write_unit[slot]));
-      // A factor can overflow only if what it scales is all zero.
-      state_factor[slot] = lesser(decayed_unit * unit.inverse, kFloatMax);
-      write_factor[slot] = lesser(write_unit[slot] * unit.inverse, kFloatMax);
-      unit_[slot] = unit.size;
+      const Unit unit = Unit::fitting<kPeakBits>(residual_peak[slot]);
+      inverse[slot] = unit.inverse;
+      write_unit[slot] = unit.size * factors.inverse_unit;
+      write_bound[slot] = lesser(write_unit[slot] * 0x1p14f, kFloatMax);
+      read_unit[slot] = unit_[slot];
     }
-    scale_rows(writes, write_factor);
-    scale_rows(state_, state_factor);
+    scale_rows(residual, inverse);
+    TokenTiles writes = {}, from_writes = {}, lasting_writes;
+    multiply_triangle<Precise>(writes, residual, chunk, kInverse);
+
+    // The new unit is at least 2^7 of the writes', so they come to under 2^8 in it.
+    decay_state(factors.from_start[kChunkTokens - 1], state_peak, write_bound, write_factor);
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) write_factor[slot] *= write_unit[slot];
+    for_each_element(lasting_writes, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
+      x = element(writes, index) * write_factor[slot] * factors.to_end[token];
+    });
+    multiply_triangle<Precise>(from_writes, writes, chunk, kScores);
+    write_state(chunk.keys, lasting_writes);
+
+    for_each_element(output, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
+      const float written = element(from_writes, index) * write_unit[slot];
+      x = factors.query_gain[token] * fused(x * factors.from_start[token], read_unit[slot], written);
+    });
+    for_each_element(output, [&](float x, int, int token, int slot)
+                                 HRX_INLINE_LAMBDA { chunk.values[token][column(slot)] = x; });
+    if (two_key_terms) write_state(chunk.key_remainders, lasting_writes);
+    if constexpr (Precise) {
+      keep_remainders(lasting_writes);
+      write_state(chunk.keys, lasting_writes);
+    }
+  }
+
+  // Gives each row's element for one token to all of the row's lanes.
+  static HRX_DEVICE void pick(TokenTiles& tiles, int wanted, PerRow& picked) {
+    for_each_element(tiles, [&](float x, int, int token, int slot)
+                                HRX_INLINE_LAMBDA { picked[slot] = token == wanted ? x : picked[slot]; });
+    HRX_UNROLL
+    for (float& x : picked) x = row_sum(x);
+  }
+
+  // The plain recurrence, with a new unit for each token. It has no branch that lanes take apart, which would
+  // cost gfx11 a second copy of the state.
+  HRX_DEVICE void advance_by_tokens(Staged& chunk, bool two_key_terms) {
+    const ChunkFactors& factors = chunk.factors;
+    TokenTiles by_keys, by_queries;
+    PerRow state_peak;
+    read_state(chunk, two_key_terms, by_keys, by_queries, state_peak);
+    HRX_NO_UNROLL
+    for (int now = 0; now < kChunkTokens; ++now) {
+      PerRow write = {}, write_peak, inverse, output = {};
+      pick(by_keys, now, write);
+      HRX_UNROLL
+      for (int slot = 0; slot < kRowSlots; ++slot) {
+        write[slot] = fused(factors.value_gain[now], chunk.values[now][column(slot)],
+                            -factors.feedback[now] * factors.gate[now] * write[slot] * unit_[slot]);
+        write_peak[slot] = magnitude(write[slot]);
+      }
+      decay_state(factors.gate[now], state_peak, write_peak, inverse);
+      TokenTiles writes;
+      for_each_element(writes, [&](float& x, int, int token, int slot)
+                                   HRX_INLINE_LAMBDA { x = token == now ? write[slot] * inverse[slot] : 0; });
+      write_state(chunk.keys, writes);
+      if (two_key_terms) write_state(chunk.key_remainders, writes);
+
+      read_state(chunk, two_key_terms, by_keys, by_queries, state_peak);
+      pick(by_queries, now, output);
+      HRX_UNROLL
+      for (int slot = 0; slot < kRowSlots; ++slot)
+        chunk.values[now][column(slot)] = factors.query_gain[now] * output[slot] * unit_[slot];
+    }
+  }
+
+  // Also moves to a unit in which the state and `write_peak` are under 2^8. Adding 32 writes of that size,
+  // along directions under 2, leaves the state under 2^15.
+  HRX_DEVICE void decay_state(float decay, const PerRow& state_peak, const PerRow& write_peak,
+                              PerRow& inverse_unit) {
+    PerRow factor;
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) {
+      const Unit unit = Unit::fitting<kPeakBits>(max_number(state_peak[slot] * decay, write_peak[slot]));
+      // The factor can overflow only for a column of zeros.
+      factor[slot] = lesser(decay * unit_[slot] * unit.inverse, kFloatMax);
+      unit_[slot] = unit.size;
+      inverse_unit[slot] = unit.inverse;
+    }
+    scale_rows(state_, factor);
   }
 
   HRX_DEVICE void write_state(const KeyTile& keys, const TokenTiles& writes) {

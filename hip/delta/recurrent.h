@@ -52,7 +52,7 @@ class Recurrent {
     const int first = chunked_tokens(p, sequence);
     if (first > 0 && first == sequence.length) return;
     head.load_state(first > 0 ? p.final_state : p.initial_state);
-    for (int token = first; token < sequence.length; token += kStagedTokens) {
+    for (int token = first;; token += kStagedTokens) {
       const int count = lesser(kStagedTokens, sequence.length - token);
       head.stage(token, count);
       barrier();
@@ -61,10 +61,13 @@ class Recurrent {
         head.step(i);
         head.store_snapshot(token + i);
       }
+      // Before the last outputs, so that the two overlap.
+      const bool last = token + count == sequence.length;
+      if (last) head.store_state(p.final_state, locate(p.final_state, sequence.state_slot, head.head_));
       barrier();
       head.store_outputs(token, count);
+      if (last) return;
     }
-    head.store_state(p.final_state, locate(p.final_state, sequence.state_slot, head.head_));
   }
 
  private:
@@ -226,7 +229,7 @@ class Recurrent {
     const bool live = index < count && piece_channel(0) < kColumns && channel < p_.out.extent[kChannel];
     Run run = {};
     if (live) {
-      HRX_UNROLL_BY(2)
+      HRX_UNROLL_BY(4)
       for (int wave = 0; wave < kWaves; ++wave) {
         const Run part = load_aligned_floats(&shared_.outputs[index][wave][piece_channel(0) / kLaneColumns]);
         HRX_UNROLL

@@ -51,6 +51,18 @@ def test_small_values_after_a_huge_state_is_forgotten(backend, rng):
     assert_accurate(backend, inputs, initial_state=1e30 * random_state(rng, inputs))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("size", [1e3, 1e4, 3e4, 1e5, 1e6, 1e9, 1e30])
+@pytest.mark.parametrize("gates", [slice(5, 6), slice(0, 24)], ids=["at once", "gradually"])
+def test_a_huge_state_that_is_forgotten_within_a_chunk(backend, rng, dtype, size, gates):
+    inputs = random_inputs(rng, 40, dtype=dtype)
+    inputs[3][:, gates] = -np.log(10 * size) / (gates.stop - gates.start)
+    state = size * random_state(rng, inputs)
+    out, _ = assert_accurate(backend, inputs, initial_state=state)
+    exact, _ = gated_delta_rule_reference(*inputs, initial_state=state, l2norm=True)
+    assert_close(out[:, 28:], exact[:, 28:], dtype)
+
+
 @each_path
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
 def test_zero_vectors(backend, rng, tokens, eps):
