@@ -73,6 +73,8 @@ struct alignas(kChunkBytes) ChunkFactors {
   float to_end[kChunkTokens];       // D_last,i
   float inverse_unit;               // what (I + A)^-1 was divided by
   int precise;
+
+  HRX_DEVICE float decay() const { return from_start[kChunkTokens - 1]; }
 };
 
 struct ChunkRecord {

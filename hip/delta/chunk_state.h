@@ -18,7 +18,6 @@ class ChunkState {
   using KeyTile = typename Staged::KeyTile;
   using TokenTiles = Accumulator[kTokenTiles];
   using PerRow = float[kRowSlots];
-  enum Path { kPlain, kPrecise, kByTokens };
 
  public:
   HRX_DEVICE void load(const Tensor<4>& states, const ScanWork& work) {
@@ -44,32 +43,13 @@ class ChunkState {
 
   // Replaces the chunk's values by its outputs.
   HRX_DEVICE void advance(Staged& chunk, bool two_key_terms) {
-    const ChunkFactors& factors = chunk.factors;
-    const bool precise = wave_uniform(factors.precise);
-    const float decay = factors.from_start[kChunkTokens - 1];
-    TokenTiles residual, output;
-    PerRow state_peak, peak = {}, lasting_peak = {};
-    read_state(chunk, two_key_terms, residual, output, state_peak);
-    for_each_element(residual, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      x = fused(factors.value_gain[token], chunk.values[token][column(slot)],
-                -factors.recall_gain[token] * x * unit_[slot]);
-      peak[slot] = raised_to_cover(peak[slot], x);
-      lasting_peak[slot] = raised_to_cover(lasting_peak[slot], x * factors.to_end[token]);
-    });
-    bool steep = false;
-    HRX_UNROLL
-    for (int slot = 0; slot < kRowSlots; ++slot) {
-      peak[slot] = row_max(peak[slot]);
-      const float lasting = max_number(row_max(lasting_peak[slot]), state_peak[slot] * decay);
-      steep |= lasting < peak[slot] * kSteepFall;
-    }
-
-    // As an if-else chain, these would keep two copies of the state alive on gfx11.
-    const Path path = wave_any(steep) ? kByTokens : precise ? kPrecise : kPlain;
-    const auto takes = [&](Path which) HRX_INLINE_LAMBDA { return wave_uniform(pinned(path)) == which; };
-    if (takes(kPrecise)) finish_chunk<true>(chunk, two_key_terms, residual, output, peak, state_peak);
-    if (takes(kPlain)) finish_chunk<false>(chunk, two_key_terms, residual, output, peak, state_peak);
-    if (takes(kByTokens)) advance_by_tokens(chunk, two_key_terms);
+    // Kept from becoming an if-else chain, in which gfx11 holds two copies of the state.
+    const auto holds = [](bool condition) HRX_INLINE_LAMBDA { return wave_uniform(pinned(condition)); };
+    const bool precise = chunk.factors.precise;
+    bool done = false;
+    if (holds(precise)) done = advance_at_once<true>(chunk, two_key_terms);
+    if (holds(!precise)) done = advance_at_once<false>(chunk, two_key_terms);
+    if (holds(!done)) advance_by_tokens(chunk, two_key_terms);
   }
 
  private:
@@ -197,44 +177,75 @@ class ChunkState {
     add_triangle(sums, input, chunk.high, which);
   }
 
-  template <bool Precise>
-  HRX_DEVICE void finish_chunk(Staged& chunk, bool two_key_terms, TokenTiles& residual, TokenTiles& output,
-                               const PerRow& residual_peak, const PerRow& state_peak) {
+  // Turns K S into R, and finds the unit to narrow it in. Returns whether some column falls too steeply for
+  // that.
+  HRX_DEVICE bool find_residual(const Staged& chunk, const PerRow& state_peak, TokenTiles& residual,
+                                Unit (&unit)[kRowSlots]) const {
     const ChunkFactors& factors = chunk.factors;
-    PerRow inverse, write_unit, write_bound, read_unit, write_factor;
+    PerRow peak = {}, lasting_peak = {};
+    for_each_element(residual, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
+      x = fused(factors.value_gain[token], chunk.values[token][column(slot)],
+                -factors.recall_gain[token] * x * unit_[slot]);
+      peak[slot] = raised_to_cover(peak[slot], x);
+      lasting_peak[slot] = raised_to_cover(lasting_peak[slot], x * factors.to_end[token]);
+    });
+    bool steep = false;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const Unit unit = Unit::fitting<kPeakBits>(residual_peak[slot]);
-      inverse[slot] = unit.inverse;
-      write_unit[slot] = unit.size * factors.inverse_unit;
+      peak[slot] = row_max(peak[slot]);
+      unit[slot] = Unit::fitting<kPeakBits>(peak[slot]);
+      const float lasting = max_number(row_max(lasting_peak[slot]), state_peak[slot] * factors.decay());
+      steep |= lasting < peak[slot] * kSteepFall;
+    }
+    return wave_any(steep);
+  }
+
+  // Returns false for a steep chunk. It then runs on with no decay and no writes, and its outputs land in the
+  // padding: leaving early would put a branch in the middle of the hot path.
+  template <bool Precise>
+  HRX_DEVICE bool advance_at_once(Staged& chunk, bool two_key_terms) {
+    const ChunkFactors& factors = chunk.factors;
+    TokenTiles residual, output;
+    PerRow state_peak, inverse, write_unit, write_bound, read_unit, write_factor;
+    Unit residual_unit[kRowSlots];
+    int destination[kRowSlots];
+    read_state(chunk, two_key_terms, residual, output, state_peak);
+    const bool steep = find_residual(chunk, state_peak, residual, residual_unit);
+    const float inverse_unit = factors.inverse_unit * (steep ? 0 : 1);
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) {
+      inverse[slot] = residual_unit[slot].inverse;
+      write_unit[slot] = residual_unit[slot].size * inverse_unit;
+      // Makes the state's next unit at least 2^7 of the writes', so that they are under 2^8 in it.
       write_bound[slot] = lesser(write_unit[slot] * 0x1p14f, kFloatMax);
       read_unit[slot] = unit_[slot];
+      const int own = column(slot);
+      destination[slot] = steep ? Columns : own;
     }
     scale_rows(residual, inverse);
     TokenTiles writes = {}, from_writes = {}, lasting_writes;
     multiply_triangle<Precise>(writes, residual, chunk, kInverse);
 
-    // The new unit is at least 2^7 of the writes', so they come to under 2^8 in it.
-    decay_state(factors.from_start[kChunkTokens - 1], state_peak, write_bound, write_factor);
+    decay_state(max_number(factors.decay(), steep ? 1 : 0), state_peak, write_bound, write_factor);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) write_factor[slot] *= write_unit[slot];
     for_each_element(lasting_writes, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
       x = element(writes, index) * write_factor[slot] * factors.to_end[token];
     });
     multiply_triangle<Precise>(from_writes, writes, chunk, kScores);
-    write_state(chunk.keys, lasting_writes);
-
     for_each_element(output, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
       const float written = element(from_writes, index) * write_unit[slot];
       x = factors.query_gain[token] * fused(x * factors.from_start[token], read_unit[slot], written);
     });
+    write_state(chunk.keys, lasting_writes);
     for_each_element(output, [&](float x, int, int token, int slot)
-                                 HRX_INLINE_LAMBDA { chunk.values[token][column(slot)] = x; });
+                                 HRX_INLINE_LAMBDA { chunk.values[token][destination[slot]] = x; });
     if (two_key_terms) write_state(chunk.key_remainders, lasting_writes);
     if constexpr (Precise) {
       keep_remainders(lasting_writes);
       write_state(chunk.keys, lasting_writes);
     }
+    return !steep;
   }
 
   // Gives each row's element for one token to all of the row's lanes.
