@@ -1,9 +1,7 @@
 // The delta rule token by token, all in float32: decode, snapshots, and whatever is not chunked.
-//
-// A workgroup keeps `columns` value columns of one head's state in registers. A wave holds whole rows of
-// them, so the state moves in full cache lines and a key element is the same for all lanes.
 #pragma once
 
+#include "delta/recurrent_state.h"
 #include "delta/row_norm.h"
 #include "delta/sequences.h"
 
@@ -11,26 +9,18 @@ namespace hrx::delta {
 
 template <class Config>
 class Recurrent {
+  using State = RecurrentState<Config>;
+  using StagedToken = typename State::Token;
+  using WaveSums = typename State::WaveSums;
+  static constexpr int kLaneColumns = State::kLaneColumns;
   static constexpr int kKeyDim = Config::head_dim;
   static constexpr int kColumns = Config::columns;
   static constexpr int kStagedTokens = Config::tokens;
   static constexpr int kWaves = Config::threads / kWaveSize;
-  static constexpr int kWaveRows = kKeyDim / kWaves;
-  static constexpr int kLaneColumns = kColumns / kWaveSize;
   static constexpr int kKeyPieces = (kKeyDim + kPieceChannels - 1) / kPieceChannels;
   static_assert(kColumns <= kPieceChannels && kStagedTokens <= 2 * kWaves);
 
   enum Input { kQuery, kKey, kValue, kDecay, kBeta, kInputs };
-
-  struct alignas(kLaneColumns * sizeof(float)) LaneColumns {
-    float value[kLaneColumns];
-  };
-  struct alignas(kChunkBytes) StagedToken {
-    float q[kKeyDim], k[kKeyDim], decay[kKeyDim];
-    LaneColumns v[kWaveSize];
-    float beta;
-  };
-  using WaveSums = LaneColumns[kWaves][kWaveSize];
 
  public:
   using Params = DeltaParams;
@@ -51,19 +41,20 @@ class Recurrent {
 
     const int first = chunked_tokens(p, sequence);
     if (first > 0 && first == sequence.length) return;
-    head.load_state(first > 0 ? p.final_state : p.initial_state);
+    const Tensor<4>& states = first > 0 ? p.final_state : p.initial_state;
+    if (states.data) head.state_.load(states, locate(states, sequence.state_slot, head.head_));
     for (int token = first;; token += kStagedTokens) {
       const int count = lesser(kStagedTokens, sequence.length - token);
       head.stage(token, count);
       barrier();
       HRX_NO_UNROLL
       for (int i = 0; i < count; ++i) {
-        head.step(i);
+        head.state_.step(shared.tokens[i], p.scale, shared.recalled[i % 2], shared.outputs[i]);
         head.store_snapshot(token + i);
       }
       // Before the last outputs, so that the two overlap.
       const bool last = token + count == sequence.length;
-      if (last) head.store_state(p.final_state, locate(p.final_state, sequence.state_slot, head.head_));
+      if (last) head.state_.store(p.final_state, locate(p.final_state, sequence.state_slot, head.head_));
       barrier();
       head.store_outputs(token, count);
       if (last) return;
@@ -72,59 +63,22 @@ class Recurrent {
 
  private:
   HRX_DEVICE Recurrent(const Params& p, Shared& shared, const Sequence& sequence, int head, int first_column)
-      : p_(p), shared_(shared), sequence_(sequence), head_(head), first_column_(first_column) {}
-
-  HRX_DEVICE int first_row() const { return wave_index() * kWaveRows; }
+      : p_(p),
+        shared_(shared),
+        sequence_(sequence),
+        head_(head),
+        first_column_(first_column),
+        state_(first_column) {}
 
   template <int Rank>
   HRX_DEVICE char* token_row(const Tensor<Rank>& tensor, int token, int head) const {
     return locate(tensor, sequence_.batch, sequence_.first_token + token, head);
   }
 
-  // Calls `move(address, registers)` for this lane's part of the [key, value] matrix at `matrix`.
-  template <int Rank, class Move>
-  HRX_DEVICE void for_each_state_part(const Tensor<Rank>& tensor, char* matrix, const Move& move) {
-    const i64 row_stride_bytes = tensor.stride_bytes[Rank - 2];
-    const i64 column_stride_bytes = tensor.stride_bytes[Rank - 1];
-    const int column = first_column_ + pinned(lane_index()) * kLaneColumns;
-    const int rows = tensor.extent[Rank - 2] - pinned(first_row());
-    const int columns = tensor.extent[Rank - 1] - column;
-    char* address = matrix + first_row() * row_stride_bytes + column * column_stride_bytes;
-    const bool whole = rows >= kWaveRows && columns >= kLaneColumns && column_stride_bytes == sizeof(float) &&
-                       (reinterpret_cast<u64>(address) | row_stride_bytes) % sizeof(LaneColumns) == 0;
-    if (whole) {
-      HRX_UNROLL
-      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
-        move(at<LaneColumns>(address), state_[row]);
-      }
-      return;
-    }
-    HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
-      HRX_UNROLL
-      for (int c = 0; c < kLaneColumns; ++c) {
-        if (row < rows && c < columns)
-          move(at<float>(address + c * column_stride_bytes), state_[row].value[c]);
-      }
-    }
-  }
-
-  HRX_DEVICE void load_state(const Tensor<4>& states) {
-    if (!states.data) return;
-    for_each_state_part(states, locate(states, sequence_.state_slot, head_),
-                        [](const auto& memory, auto& held) HRX_INLINE_LAMBDA { held = memory; });
-  }
-
-  template <int Rank>
-  HRX_DEVICE void store_state(const Tensor<Rank>& tensor, char* matrix) {
-    for_each_state_part(tensor, matrix,
-                        [](auto& memory, const auto& held) HRX_INLINE_LAMBDA { memory = held; });
-  }
-
   HRX_DEVICE void store_snapshot(int token) {
     if (!p_.snapshots.data) return;
     const int snapshot = token - sequence_.length + p_.snapshots.extent[1];
-    if (snapshot >= 0) store_state(p_.snapshots, locate(p_.snapshots, sequence_.index, snapshot, head_));
+    if (snapshot >= 0) state_.store(p_.snapshots, locate(p_.snapshots, sequence_.index, snapshot, head_));
   }
 
   // A wave takes one input of two tokens, so a decode step waits for memory once.
@@ -182,46 +136,6 @@ class Recurrent {
     }
   }
 
-  HRX_DEVICE void step(int index) {
-    const StagedToken& token = shared_.tokens[index];
-    const int lane = lane_index();
-    LaneColumns recalled = {};
-    HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) {
-      const float decay = token.decay[first_row() + row], k = token.k[first_row() + row];
-      HRX_UNROLL
-      for (int c = 0; c < kLaneColumns; ++c) {
-        state_[row].value[c] *= decay;
-        recalled.value[c] = fused(k, state_[row].value[c], recalled.value[c]);
-      }
-    }
-    WaveSums& parts = shared_.recalled[index % 2];
-    parts[wave_index()][lane] = recalled;
-    barrier();
-
-    recalled = parts[0][lane];
-    HRX_UNROLL
-    for (int wave = 1; wave < kWaves; ++wave) {
-      const LaneColumns part = parts[wave][lane];
-      HRX_UNROLL
-      for (int c = 0; c < kLaneColumns; ++c) recalled.value[c] += part.value[c];
-    }
-    LaneColumns written = token.v[lane], output = {};
-    HRX_UNROLL
-    for (int c = 0; c < kLaneColumns; ++c)
-      written.value[c] = token.beta * (written.value[c] - recalled.value[c]);
-    HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) {
-      const float q = token.q[first_row() + row] * p_.scale, k = token.k[first_row() + row];
-      HRX_UNROLL
-      for (int c = 0; c < kLaneColumns; ++c) {
-        state_[row].value[c] = fused(k, written.value[c], state_[row].value[c]);
-        output.value[c] = fused(q, state_[row].value[c], output.value[c]);
-      }
-    }
-    shared_.outputs[index][wave_index()][lane] = output;
-  }
-
   // Half a wave finishes one token. The planner fuses the norm only when a workgroup has the whole row.
   HRX_DEVICE void store_outputs(int first_token, int count) const {
     if (wave_index() * 2 >= count) return;
@@ -255,7 +169,7 @@ class Recurrent {
   Shared& shared_;
   const Sequence sequence_;
   const int head_, first_column_;
-  LaneColumns state_[kWaveRows] = {};
+  State state_;
 };
 
 }  // namespace hrx::delta

@@ -18,16 +18,18 @@ HRX_DEVICE int packed_boundary(const Sequences& all, int index) {
   return static_cast<int>(clamp<i64>(load_integer(all.cu_seqlens, index), 0, all.tokens));
 }
 
+HRX_DEVICE int state_slot_of(const Sequences& all, int index) {
+  if (!all.state_indices.data) return index;
+  const i64 slot = load_integer(all.state_indices, index);
+  return slot >= 0 && slot < all.state_slots ? static_cast<int>(slot) : -1;
+}
+
 HRX_DEVICE Sequence find_sequence(const Sequences& all, int index) {
-  Sequence sequence = {index, index, 0, all.tokens, index};
+  Sequence sequence = {index, index, 0, all.tokens, state_slot_of(all, index)};
   if (all.cu_seqlens.data) {
     sequence.batch = 0;
     sequence.first_token = packed_boundary(all, index);
     sequence.length = greater(packed_boundary(all, index + 1) - sequence.first_token, 0);
-  }
-  if (all.state_indices.data) {
-    const i64 slot = load_integer(all.state_indices, index);
-    sequence.state_slot = slot >= 0 && slot < all.state_slots ? static_cast<int>(slot) : -1;
   }
   return sequence;
 }

@@ -9,7 +9,7 @@ from functools import partial
 from ..dispatch.operand import ceil_div
 from ..dispatch.plan import FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT, Matcher
-from ..dispatch.strides import NESTED
+from ..dispatch.strides import NESTED, VECTORS, stride_fault
 from .norm import NormRequest, launch_norm
 from .request import DeltaRequest
 
@@ -29,6 +29,24 @@ def match_prefill(request: DeltaRequest, plan: Plan) -> str | None:
     return _match_tuned(request, plan, chunked=True)
 
 
+def match_step(request: DeltaRequest, plan: Plan) -> str | None:
+    sequences, element = request.sequences, request.q.dtype
+    if sequences.tokens != 1 or sequences.cu_seqlens or sequences.snapshots or not sequences.initial_state:
+        return "takes one token for each batch entry, from an initial state, without snapshots"
+    if not _few_heads(request):
+        return f"takes fewer than {FEW_HEADS} heads in the batch"
+    if (request.dk, request.dv) != (128, 128):
+        return f"takes dk = dv = 128, not dk={request.dk}, dv={request.dv}"
+    if element == "float32" or {request.k.dtype, request.v.dtype} != {element}:
+        return "takes q, k and v of one 16-bit type"
+    if request.per_channel_decay or request.output_norm or "float64" in (request.g.dtype, request.beta.dtype):
+        return "takes no decay for each channel, output norm or float64 gate"
+    for operand in (request.q, request.k, sequences.initial_state, sequences.final_state):
+        if fault := stride_fault(operand, VECTORS):
+            return f"{operand.name}: {fault}"
+    return _launch(request, plan, f"delta_step_d128_{element}", None)
+
+
 def match_general(request: DeltaRequest, plan: Plan) -> str | None:
     limit = plan.instance("delta_general").constants["head_dim"]
     if request.dk > limit:
@@ -39,8 +57,7 @@ def match_general(request: DeltaRequest, plan: Plan) -> str | None:
 def _match_tuned(request: DeltaRequest, plan: Plan, *, chunked: bool) -> str | None:
     for width in TUNED_WIDTHS:
         if request.dk <= width:
-            few_heads = request.sequences.count * request.v_heads < FEW_HEADS
-            split = width == 128 and few_heads and not request.output_norm
+            split = width == 128 and _few_heads(request) and not request.output_norm
             name = f"delta_decode_split_d{width}" if split else f"delta_decode_d{width}"
             return _launch(request, plan, name, width if chunked else None)
     return _width_reason(request, TUNED_WIDTHS[-1])
@@ -48,9 +65,14 @@ def _match_tuned(request: DeltaRequest, plan: Plan, *, chunked: bool) -> str | N
 
 MATCHERS: dict[str, Matcher[DeltaRequest]] = {
     "delta_prefill": match_prefill,
+    "delta_step": match_step,
     "delta_decode": partial(_match_tuned, chunked=False),
     "delta_general": match_general,
 }
+
+
+def _few_heads(request: DeltaRequest) -> bool:
+    return request.sequences.count * request.v_heads < FEW_HEADS
 
 
 def _width_reason(request: DeltaRequest, limit: int) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from delta_support import delta_rule, random_inputs, unwritten
+from delta_support import delta_rule, random_inputs, random_state, unwritten
 from support import FLOAT16, FLOAT32, assert_same_bits, normal
 
 import hrx_runtime as hrx
@@ -45,6 +45,36 @@ def test_prefill_says_why_it_declines(rng):
     assert "one for each channel" in plan.declined["delta_prefill"]
     plan = hrx.explain(hrx.gated_delta_rule, *(x[:, :3] for x in inputs))
     assert "16 or more tokens without a snapshot, not 3" in plan.declined["delta_prefill"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "change", "reason"),
+    [
+        ({}, {}, None),
+        ({"tokens": 2}, {}, "one token"),
+        ({}, {"initial_state": None}, "from an initial state"),
+        ({}, {"cu_seqlens": [0, 1]}, "for each batch entry"),
+        ({}, {"snapshots": zeros(1, 1, 2, 128, 128)}, "without snapshots"),
+        ({"batch": 64}, {}, "fewer than 128 heads"),
+        ({"dv": 64}, {}, "not dk=128, dv=64"),
+        ({"dtype": FLOAT32}, {}, "one 16-bit type"),
+        ({}, {"v": zeros(1, 1, 2, 128)}, "one 16-bit type"),
+        ({}, {"g": zeros(1, 1, 2, 128)}, "no decay for each channel"),
+        ({}, {"norm_gate": zeros(1, 1, 2, 128)}, "output norm"),
+        ({}, {"beta": zeros(1, 1, 2, dtype=np.float64)}, "float64 gate"),
+        ({}, {"final_state": zeros(1, 2, 128, 128).mT}, "final_state: axis 2 has a stride of 4 bytes"),
+    ],
+)
+def test_what_the_single_step_takes(rng, shape, change, reason):
+    inputs = random_inputs(rng, **{"tokens": 1, "dk": 128, **shape})
+    call = dict(
+        zip(("q", "k", "v", "g", "beta"), inputs, strict=True), initial_state=random_state(rng, inputs)
+    )
+    plan = hrx.explain(hrx.gated_delta_rule, **call | change)
+    if reason:
+        assert reason in plan.declined["delta_step"]
+    else:
+        assert plan.kernels == ["delta_step_d128_float16"]
 
 
 def test_what_no_kernel_takes(rng):

@@ -15,7 +15,7 @@ from delta_support import (
     restrided,
     unwritten,
 )
-from support import FLOAT16, assert_same_bits, needs_gpu
+from support import FLOAT16, assert_same_bits, each_16_bit_type, needs_gpu
 
 import hrx_runtime as hrx
 from hrx_runtime.delta.reference import gated_delta_rule_reference
@@ -54,6 +54,24 @@ def test_split_and_whole_heads_give_the_same_bits(backend, rng):
     assert backend.explain(hrx.gated_delta_rule, *inputs).kernels == ["delta_decode_d128"]
     assert backend.explain(hrx.gated_delta_rule, *one).kernels == ["delta_decode_split_d128"]
     assert_same_bits(tuple(x[:1] for x in assert_accurate(backend, inputs)), delta_rule(backend, one))
+
+
+@each_16_bit_type
+@pytest.mark.parametrize("gates", [np.float32, None], ids=["float32 gates", "16-bit gates"])
+@pytest.mark.parametrize("options", [{}, {"l2norm": False, "head_map": "tiled"}], ids=["norm", "tiled"])
+def test_the_single_step_gives_the_bits_of_decode(backend, rng, dtype, gates, options):
+    q, k, v, g, beta = random_inputs(rng, 1, (2, 4), dk=128, batch=3, dtype=dtype)
+    inputs = (q, k, v, g.astype(gates or dtype), beta.astype(gates or dtype))
+    v[1] = np.nan
+    pool = random_state(rng, inputs, 4)
+    options = {**options, "state_indices": [3, -1, 0]}
+    plan = backend.explain(hrx.gated_delta_rule, *inputs, initial_state=pool, **options)
+    assert plan.kernels[-1] == f"delta_step_d128_{dtype.name}"
+    packed = [x.swapaxes(0, 1) for x in inputs]
+    out, state = delta_rule(backend, packed, initial_state=pool.copy(), cu_seqlens=[0, 1, 2, 3], **options)
+    assert_same_bits(
+        assert_accurate(backend, inputs, initial_state=pool, **options), (out.swapaxes(0, 1), state)
+    )
 
 
 @each_path

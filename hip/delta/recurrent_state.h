@@ -1,0 +1,120 @@
+// `columns` value columns of one head's state, in a workgroup's registers, and one token's step in float32.
+//
+// A wave holds whole rows of them, so the state moves in full cache lines and a key element is the same for
+// all lanes. The order of the sums depends on the number of waves, not on `columns`.
+#pragma once
+
+#include "common/elements.h"
+
+namespace hrx::delta {
+
+template <class Config>
+class RecurrentState {
+  static constexpr int kKeyDim = Config::head_dim;
+  static constexpr int kWaves = Config::threads / kWaveSize;
+  static constexpr int kWaveRows = kKeyDim / kWaves;
+
+ public:
+  static constexpr int kLaneColumns = Config::columns / kWaveSize;
+
+  struct alignas(kLaneColumns * sizeof(float)) LaneColumns {
+    float value[kLaneColumns];
+  };
+  struct alignas(kChunkBytes) Token {
+    float q[kKeyDim], k[kKeyDim], decay[kKeyDim];
+    LaneColumns v[kWaveSize];
+    float beta;
+  };
+  using WaveSums = LaneColumns[kWaves][kWaveSize];
+
+  HRX_DEVICE explicit RecurrentState(int first_column) : first_column_(first_column) {}
+
+  // `matrix` is the address of the head's [key, value] matrix. With `Whole`, the caller knows that it has the
+  // full width and moves as vectors.
+  template <bool Whole = false, int Rank>
+  HRX_DEVICE void load(const Tensor<Rank>& tensor, char* matrix) {
+    for_each_part<Whole>(tensor, matrix,
+                         [](const auto& memory, auto& held) HRX_INLINE_LAMBDA { held = memory; });
+  }
+
+  template <bool Whole = false, int Rank>
+  HRX_DEVICE void store(const Tensor<Rank>& tensor, char* matrix) {
+    for_each_part<Whole>(tensor, matrix,
+                         [](auto& memory, const auto& held) HRX_INLINE_LAMBDA { memory = held; });
+  }
+
+  // Leaves this wave's share of the token's output in `outputs`. Meets one barrier.
+  HRX_DEVICE void step(const Token& token, float scale, WaveSums& parts, WaveSums& outputs) {
+    const int lane = lane_index();
+    LaneColumns recalled = {};
+    HRX_UNROLL
+    for (int row = 0; row < kWaveRows; ++row) {
+      const float decay = token.decay[first_row() + row], k = token.k[first_row() + row];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        rows_[row].value[c] *= decay;
+        recalled.value[c] = fused(k, rows_[row].value[c], recalled.value[c]);
+      }
+    }
+    parts[wave_index()][lane] = recalled;
+    barrier();
+
+    recalled = parts[0][lane];
+    HRX_UNROLL
+    for (int wave = 1; wave < kWaves; ++wave) {
+      const LaneColumns part = parts[wave][lane];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) recalled.value[c] += part.value[c];
+    }
+    LaneColumns written = token.v[lane], output = {};
+    HRX_UNROLL
+    for (int c = 0; c < kLaneColumns; ++c)
+      written.value[c] = token.beta * (written.value[c] - recalled.value[c]);
+    HRX_UNROLL
+    for (int row = 0; row < kWaveRows; ++row) {
+      const float q = token.q[first_row() + row] * scale, k = token.k[first_row() + row];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        rows_[row].value[c] = fused(k, written.value[c], rows_[row].value[c]);
+        output.value[c] = fused(q, rows_[row].value[c], output.value[c]);
+      }
+    }
+    outputs[wave_index()][lane] = output;
+  }
+
+ private:
+  static HRX_DEVICE int first_row() { return wave_index() * kWaveRows; }
+
+  // Calls `move(address, registers)` for this lane's part of the [key, value] matrix at `matrix`.
+  template <bool Whole, int Rank, class Move>
+  HRX_DEVICE void for_each_part(const Tensor<Rank>& tensor, char* matrix, const Move& move) {
+    const i64 row_stride_bytes = tensor.stride_bytes[Rank - 2];
+    const i64 column_stride_bytes = tensor.stride_bytes[Rank - 1];
+    const int column = first_column_ + pinned(lane_index()) * kLaneColumns;
+    const int rows = tensor.extent[Rank - 2] - pinned(first_row());
+    const int columns = tensor.extent[Rank - 1] - column;
+    char* address = matrix + first_row() * row_stride_bytes + column * column_stride_bytes;
+    const bool whole = rows >= kWaveRows && columns >= kLaneColumns && column_stride_bytes == sizeof(float) &&
+                       (reinterpret_cast<u64>(address) | row_stride_bytes) % sizeof(LaneColumns) == 0;
+    if (Whole || whole) {
+      HRX_UNROLL
+      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+        move(at<LaneColumns>(address), rows_[row]);
+      }
+    } else if constexpr (!Whole) {
+      HRX_UNROLL
+      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+        HRX_UNROLL
+        for (int c = 0; c < kLaneColumns; ++c) {
+          if (row < rows && c < columns)
+            move(at<float>(address + c * column_stride_bytes), rows_[row].value[c]);
+        }
+      }
+    }
+  }
+
+  const int first_column_;
+  LaneColumns rows_[kWaveRows] = {};
+};
+
+}  // namespace hrx::delta
