@@ -100,7 +100,8 @@ class Conv {
   template <class Format>
   HRX_DEVICE void slide(int first, int end, Run (&window)[kTaps], const Run (&weights)[kTaps],
                         const Run& bias) const {
-    constexpr int kInFlight = Format::kVectors ? 4 : 1;
+    // A wider window leaves no registers for more.
+    constexpr int kInFlight = Format::kVectors && kTaps <= 4 ? 4 : 1;
     RunFetch<Format, kInFlight, 3> fetch(p_.x, locate(p_.x, sequence_.batch, sequence_.first_token),
                                          channel_);
     fetch.start(first, end);

@@ -18,7 +18,7 @@ class Recurrent {
   static constexpr int kStagedTokens = Config::tokens;
   static constexpr int kWaves = Config::threads / kWaveSize;
   static constexpr int kKeyPieces = (kKeyDim + kPieceChannels - 1) / kPieceChannels;
-  static_assert(kColumns <= kPieceChannels && kStagedTokens <= 2 * kWaves);
+  static_assert(kColumns <= kPieceChannels && kStagedTokens % 2 == 0 && kStagedTokens <= 2 * kWaves);
 
   enum Input { kQuery, kKey, kValue, kDecay, kBeta, kInputs };
 
@@ -103,7 +103,6 @@ class Recurrent {
       }
     }
   }
-  static_assert(kStagedTokens % 2 == 0);
 
   HRX_DEVICE void stage_key_row(const Tensor<4>& tensor, int token, float* staged) const {
     const char* row = token_row(tensor, token, key_head_of(p_, head_));

@@ -85,6 +85,10 @@ def validate_delta(
     if norm_weight and not norm_gate:
         raise ValueError("norm_gate is None; with norm_weight, an array is wanted")
 
+    output_norm = None
+    if norm_gate:
+        output_norm = gated_formula(v.shape, norm_gate, norm_weight, norm_eps, norm_activation, "norm_")
+
     return DeltaRequest(
         q=q,
         k=k,
@@ -97,6 +101,5 @@ def validate_delta(
         l2norm=check.flag("l2norm", l2norm),
         root_eps=root_of_eps("eps", eps),
         tiled_heads=bool(choice("head_map", head_map, ("grouped", "tiled"))),
-        output_norm=norm_gate
-        and gated_formula(v.shape, norm_gate, norm_weight, norm_eps, norm_activation, "norm_"),
+        output_norm=output_norm,
     )
