@@ -166,7 +166,7 @@ _OPERATIONS: weakref.WeakValueDictionary[_native.Dispatcher, Operation[Any]] = w
 
 
 def explain(function: Callable[Arguments, Any], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
-    """The plan for `function(*args, **kwargs)`. Launches nothing, and refuses what the call would refuse."""
+    """The plan for `function(*args, **kwargs)`. Launches nothing, and reads no array's contents."""
 
     def plan_instead(
         dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]

@@ -54,7 +54,8 @@ def expect_broadcast(operand: Operand, /, **axes: int) -> None:
 def real(name: str, value: object, *, at_least: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; a number is wanted")
-    if not abs(float(value)) <= FLOAT32_MAX or value < at_least:
+    number = value if isinstance(value, int) else float(value)  # a huge int would overflow float()
+    if not abs(number) <= FLOAT32_MAX or number < at_least:
         bound = f" of at least {at_least:g}" if at_least > -math.inf else ""
         raise ValueError(f"{name} is {value!r}; a finite float32 number{bound} is wanted")
     return float(value)

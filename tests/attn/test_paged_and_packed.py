@@ -6,6 +6,7 @@ from cache_layouts import offsets, packed, paged, poison, random_cache
 from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, bits, normal, random_qkv
 
 import hrx_runtime as hrx
+from hrx_runtime.attn.reference import NMSE_BOUNDS, nmse
 from hrx_runtime.dispatch.plan import Plan
 
 
@@ -17,6 +18,15 @@ def test_a_sink_counts_once_over_pages(backend, rng, pages):
     for q_len in (1, 16):
         out = backend.attention(np.zeros((1, q_len, 1, 64), FLOAT16), k, v, sinks=[np.log(keys)], **layout)
         assert (out == 0.5).all()
+
+
+@pytest.mark.parametrize("pages", [1, 2, 9, 40])
+def test_paged_decode_with_sinks_equals_prefill_on_the_same_tokens(backend, rng, pages):
+    q, k, v = random_qkv(rng, 16, 128 * pages, heads=(4, 2))
+    options = {"causal": True, "sinks": np.log(128 * pages) + rng.standard_normal(4)}
+    *pools, layout = paged(rng, (k, v), [128 * pages], 128)
+    decode = backend.attention(q[:, -1:], *pools, **layout, **options)
+    assert nmse(decode, backend.attention(q, k, v, **options)[:, -1:]) < NMSE_BOUNDS["float16"]
 
 
 @pytest.mark.parametrize("page_size", [1, 7, 16, 128, 1568])

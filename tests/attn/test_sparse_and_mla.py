@@ -81,6 +81,19 @@ def test_leading_dead_slots(backend, dtype, d):
         assert not bits(backend.attention(q, v, v, indices=dead)).any()
 
 
+def test_the_indexer_feeds_attention_both_ways(backend, rng):
+    q, k, v = random_qkv(rng, 3, 402, (4, 1))
+    pools = {"pool_size": 4, "causal": True, "kv_len": 402}
+    indexer = normal(rng, (1, 3, 4, 128)), normal(rng, (1, 100, 128)), normal(rng, (1, 3, 4), FLOAT32)
+    scores = backend.run(hrx.indexer_scores, *indexer, **pools)
+    indices = backend.run(hrx.select_keys, scores, 20, include_tail=True, **pools)
+    mask = backend.run(hrx.indices_to_mask, indices, 402)
+    assert mask.sum(-1).ravel().tolist() == [80, 81, 82]
+    by_indices, _ = assert_accurate(backend, q, k, v, indices=indices)
+    by_mask = backend.attention(q, k, v, mask=mask, max_visible=indices.shape[-1])
+    assert nmse(by_mask, by_indices) < NMSE_BOUNDS["float16"]
+
+
 def test_work_follows_the_selected_keys():
     def plan(kv_len, **options):
         k = np.broadcast_to(np.zeros(64, FLOAT16), (1, kv_len, 1, 64))

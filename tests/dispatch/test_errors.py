@@ -88,6 +88,7 @@ GUARDS = [
     ("scale", np.float32(0.5), "0.5", TypeError, "scale is '0.5'; a number"),
     ("scale", 1, True, TypeError, "scale is True"),
     ("scale", 1e38, 1e39, ValueError, r"scale is 1e\+39; a finite float32"),
+    ("scale", 10**30, 10**400, ValueError, "scale is 1000"),
     ("scale", -1.0, np.nan, ValueError, "scale is nan"),
     ("softcap", 0, -1.0, ValueError, "softcap is -1.0; .*at least 0"),
     ("causal", np.True_, "yes", TypeError, "causal is 'yes'"),

@@ -20,6 +20,8 @@ MATRIX_KERNELS = (
     "attention_mla",
     "attention_wide",
     "indexer_scores_d",
+    "delta_solve",
+    "delta_scan",
 )
 
 
@@ -48,7 +50,7 @@ def test_code_object(architecture, instance):
 
     if instance.group.startswith(MATRIX_KERNELS):
         counts = {element: np.count_nonzero(code >> 16 == opcode) for element, opcode in WMMA_OPCODES.items()}
-        assert counts.pop(instance.element) >= 8
+        assert counts.pop(instance.element or "float16") >= 8
         assert not any(counts.values())
 
 
