@@ -18,8 +18,7 @@ WARNINGS = ["-Wall", "-Wextra"]
 def read_instances() -> dict[str, dict[str, Any]]:
     """Kernel name to its header, template, element type and each family's constants."""
     instances = {}
-    table = "\n".join(path.read_text() for path in sorted(HIP_FOLDER.rglob("instances.toml")))
-    entries = tomllib.loads(table)
+    entries = tomllib.loads((HIP_FOLDER / "instances.toml").read_text())
     for name, own in entries.items():
         base = entries[own["like"]] if "like" in own else {}
         shapes = {family: base.get(family, {}) | own.get(family, {}) for family in FAMILIES}

@@ -3,8 +3,7 @@
 set(script ${CMAKE_CURRENT_LIST_DIR}/build_kernels.py)
 set(generated ${CMAKE_BINARY_DIR}/generated)
 set(kernels ${CMAKE_BINARY_DIR}/kernels)
-file(GLOB_RECURSE tables ${CMAKE_CURRENT_LIST_DIR}/instances.toml)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tables} ${script})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/instances.toml ${script})
 execute_process(COMMAND ${Python_EXECUTABLE} ${script} sources ${generated} ${kernels}/instances.json
                 OUTPUT_VARIABLE instances COMMAND_ERROR_IS_FATAL ANY)
 install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels)

@@ -44,9 +44,13 @@ class Flash {
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     // Two copies, so that the scan's registers do not crowd the loop that has none; where staging outweighs
-    // the scan anyway, one is enough. Two ifs keep the plain copy first in the code: behind the other, a
-    // short decode on the H100 spends two thirds of its time waiting for instructions.
-    if constexpr (!Shape::kQuantized && Shape::kStages > 1 && !Shape::kValuesInKeys) {
+    // the scan anyway, one is enough.
+    constexpr bool kTwoCopies = !Shape::kQuantized && Shape::kStages > 1 && !Shape::kValuesInKeys;
+    if constexpr (kTwoCopies && Shape::kRowWaves > 1) {
+      if (!needs_scan(p)) return run_with<false>(p, shared);
+    } else if constexpr (kTwoCopies) {
+      // Two ifs keep the plain copy first in the code: behind the other, a short decode on the H100 spends
+      // two thirds of its time waiting for instructions. In prefill they would cost registers.
       if (!needs_scan(p)) run_with<false>(p, shared);
       if (!wave_uniform(pinned(needs_scan(reread(p))))) return;
     }

@@ -19,6 +19,7 @@ struct FlashShape {
   static constexpr int kStages = Config::stages;  // K/V buffers in LDS
   static constexpr bool kQuantized = Config::quantized;
   static constexpr bool kValuesInKeys = Config::values_in_keys;  // V is the first channels of K
+  static constexpr bool kFusedExponent = Config::fused_exponent;
   static constexpr bool kTakesLists = Config::takes_lists;
 
   static constexpr int kWaves = kRowWaves * kKeyWaves * kChannelWaves;

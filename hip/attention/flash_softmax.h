@@ -21,8 +21,7 @@ struct OnlineSoftmax {
     for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA { max[tile][slot] = -kFloatMax; });
   }
 
-  // Turns scores into weights. The maximum is subtracted before scaling: one fused multiply-add would
-  // leave the rounding error of a huge maximum in the exponent.
+  // Turns scores into weights.
   HRX_DEVICE void weigh(typename Shape::Scores& scores) {
     const float rate = logits_per_score * kLog2E;
     float new_max[Shape::kRowTiles][kRowSlots];
@@ -43,9 +42,24 @@ struct OnlineSoftmax {
         for_each_in_row(values[tile], 0, slot, [&](float& value, int) HRX_INLINE_LAMBDA { value *= decay; });
       });
     }
+    // One fused multiply-add gives the exponent, but leaves the rounding error of the scaled maximum in it.
+    // A row whose maximum is large therefore subtracts that first; the others subtract 0, which is exact.
+    // Telling them apart pays only where the softmax outweighs the products; elsewhere all count as large.
+    const auto is_large = [&](int tile, int slot) HRX_INLINE_LAMBDA {
+      return !Shape::kFusedExponent || magnitude(max[tile][slot] * rate) > 32;
+    };
+    bool any_large = false;
+    for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA { any_large |= is_large(tile, slot); });
+    if (!Shape::kFusedExponent || HRX_RARELY(wave_any(any_large))) {
+      for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
+        const float origin = is_large(tile, slot) ? max[tile][slot] : 0;
+        for_each_in_row(scores[tile], 0, slot, [&](float& score, int) HRX_INLINE_LAMBDA { score -= origin; });
+      });
+    }
     for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
+      const float offset = is_large(tile, slot) ? kWeightShift : fused(-max[tile][slot], rate, kWeightShift);
       for_each_in_row(scores[tile], 0, slot, [&](float& score, int) HRX_INLINE_LAMBDA {
-        score = exp2_fast(fused(score - max[tile][slot], rate, kWeightShift));
+        score = exp2_fast(fused(score, rate, offset));
         lane_sum[tile][slot] += score;
       });
     });

@@ -81,6 +81,7 @@ FEATURES = {
     "huge softcap": lambda rng, shape: {"softcap": 1e6},
     "alibi": lambda rng, shape: {"alibi_slopes": 2.0 ** -np.arange(1, 5)},
     "negative scale": lambda rng, shape: {"scale": -0.2, "causal": True},
+    "large and small scores": lambda rng, shape: {"scale": 1.0},
     "zero scale": lambda rng, shape: {"scale": 0.0, "causal": True},
     "kv_lens": lambda rng, shape: {"kv_lens": np.array([0, 211]), "causal": True},
     "sinks": lambda rng, shape: {"sinks": np.array([-np.inf, 0, 5, 9], np.float32)},

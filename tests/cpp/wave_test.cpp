@@ -53,13 +53,15 @@ int main() {
   CHECK(stops_with("same barrier", [](float*) {
     if (wave_index() == 1) barrier();
   }));
-  CHECK(stops_with("same barrier", [](float*) {
+  // Outside the macro, which would give both barriers its own line.
+  const Body different_barriers = [](float*) {
     if (wave_index() == 1) {
       barrier();
     } else {
       barrier();
     }
-  }));
+  };
+  CHECK(stops_with("same barrier", different_barriers));
   CHECK(stops_with("diverged", [](float*) {
     if (lane_index() < 5) ballot(true);
   }));
