@@ -109,7 +109,8 @@ class Flash {
   // The next tile is in flight while the current one is worked on.
   template <bool Scanned>
   HRX_DEVICE void attend_to_all() {
-    constexpr bool kStartsEarly = Shape::kStages > 1 || kCopiesWaitInRegisters;
+    // With one buffer a tile can be in flight only in registers, and a wide head has room there for K alone.
+    constexpr bool kStartsEarly = Shape::kStages > 1 || (kCopiesWaitInRegisters && Shape::kValuesInKeys);
     Walk walk(work_);
     KeyValueStage<Shape> stage(p_, work_);
     KeyTile current = {};
