@@ -46,8 +46,8 @@ struct alignas(1024) PanelTile {
 
   // A wave starts copying `Count` rows of `Width` columns. Lane i has the address of row `first_row + i`, or
   // null for a row of +0. Chunks from `live_chunks` on are +0 too.
-  template <int Count, int Width>
-  HRX_DEVICE void start_rows(int first_row, const char* own_row, int live_chunks) {
+  template <int Count, int Width, class... Policy>
+  HRX_DEVICE void start_rows(int first_row, const char* own_row, int live_chunks, Policy... policy) {
     const int chunk = lane_index() % 8;
     HRX_UNROLL_BY(4)
     for (int row = lane_index() / 8, pass = 0; pass < Count / 4; ++pass, row += 4) {
@@ -56,8 +56,22 @@ struct alignas(1024) PanelTile {
       HRX_UNROLL
       for (int panel = 0; panel < Width / kPanelColumns; ++panel) {
         copy_async(destination + panel * kPanelBytes, source + (panel * 8 + chunk) * kChunkBytes,
-                   source && panel * 8 + chunk < live_chunks);
+                   source && panel * 8 + chunk < live_chunks, policy...);
       }
+    }
+  }
+
+  // The same for a whole tile of evenly spaced rows.
+  HRX_DEVICE void start_even_rows(const char* first, i64 row_stride_bytes, CachePolicy policy) {
+    const u32 row = lane_index() / 8, chunk = lane_index() % 8;
+    const char* source = first + row * row_stride_bytes + chunk * kChunkBytes;
+    HRX_UNROLL
+    for (int ahead = 0; ahead < Rows; ahead += 4, source += 4 * row_stride_bytes) {
+      const u32 destination =
+          shared_address(&panels[0].chunk(row + ahead % 8, chunk)) + ahead / 8 * 8 * kRowBytes;
+      HRX_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel)
+        copy_async(destination + panel * kPanelBytes, source + panel * kRowBytes, true, policy);
     }
   }
 };

@@ -24,6 +24,12 @@ HRX_DEVICE const char* from_lane(const char* pointer, int lane) {
   return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
 }
 
+// Keeps the compiler from computing an address anew for each use.
+HRX_DEVICE const char* pinned(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 template <int Count>
 HRX_DEVICE void shed_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
@@ -101,11 +107,30 @@ HRX_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(StillRunning) : "memory");
 }
 
-// copy_async for 4 or 8 bytes.
+// What L2 does with a line that a copy brings in.
+struct CachePolicy {
+  u64 bits;
+
+  // Lines that are `passing` make way for each other, in place of pushing out what was there.
+  static HRX_DEVICE CachePolicy of(bool passing) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return {from_first_lane(passing) ? first : normal};
+  }
+};
+
+HRX_DEVICE void copy_async(u32 destination, const void* source, bool live, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
+               "l"(source), "r"(live ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+
+// copy_async for 4 or 8 bytes. Like it, this has L2 fetch the whole line.
 template <int Bytes>
 HRX_DEVICE void copy_piece_async(u32 destination, const void* source, bool live) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source), "n"(Bytes),
-               "r"(live ? Bytes : 0)
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+               "n"(Bytes), "r"(live ? Bytes : 0)
                : "memory");
 }
 
@@ -124,10 +149,24 @@ HRX_DEVICE void leave_for_cluster() {
 }
 HRX_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// The same object in the shared memory of the cluster's `rank`th workgroup.
+// Reads the same object in the shared memory of the cluster's `rank`th workgroup.
 template <class T>
-HRX_DEVICE const T& in_cluster(const T& own, u32 rank) {
-  return *static_cast<const T*>(__cluster_map_shared_rank(&own, rank));
+HRX_DEVICE T load_in_cluster(const T& own, u32 rank) {
+  u32 address, words[sizeof(T) / 4];
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(&own)), "r"(rank));
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared::cluster.v2.u32 {%0,%1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    static_assert(sizeof(T) == kChunkBytes);
+    asm volatile("ld.shared::cluster.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return bit_cast<T>(words);
 }
 
 // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.

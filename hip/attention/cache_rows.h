@@ -42,12 +42,6 @@ HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&words)[2], u1
   return values;
 }
 
-// `pairs` holds two of the run's bytes in each word.
-HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&pairs)[4], u16 scale_bits) {
-  const u32 words[] = {(pairs[0] & 0xffff) | pairs[1] << 16, (pairs[2] & 0xffff) | pairs[3] << 16};
-  return dequantize(format, run, words, scale_bits);
-}
-
 // For any strides; channels past the row read as 0.
 HRX_DEVICE Run load_cache_run(const Tensor<4>& cache, CacheFormat format, const char* row, int run) {
   if (format == CacheFormat::plain) return load_run(cache, row, run * kChunkSize);
@@ -56,8 +50,8 @@ HRX_DEVICE Run load_cache_run(const Tensor<4>& cache, CacheFormat format, const 
   };
   const auto pair = [&](int index) HRX_INLINE_LAMBDA { return byte(index) | byte(index + 1) << 8; };
   const auto [scale_byte, first] = place_run(format, run);
-  return dequantize(format, run, {pair(first), pair(first + 2), pair(first + 4), pair(first + 6)},
-                    pair(scale_byte));
+  const auto word = [&](int index) HRX_INLINE_LAMBDA { return pair(index) | pair(index + 2) << 16; };
+  return dequantize(format, run, {word(first), word(first + 4)}, pair(scale_byte));
 }
 
 }  // namespace hrx::attention

@@ -7,14 +7,10 @@
 namespace hrx::attention {
 
 // Weights are rounded to 16 bits, so a mean of values at the limit of float16 can pass it by a hair.
-HRX_DEVICE Run keep_representable(Run run, DType dtype) {
+HRX_DEVICE float keep_representable(float x, DType dtype) {
   const float limit = dtype == DType::float16 ? 65504.f : 3.3895314e38f;
-  HRX_UNROLL
-  for (float& x : run.value) {
-    const bool barely_past = magnitude(x) > limit && magnitude(x) - limit < limit / 256;
-    if (barely_past && dtype != DType::float32) x = x < 0 ? -limit : limit;
-  }
-  return run;
+  const bool barely_past = magnitude(x) > limit && magnitude(x) - limit < limit / 256;
+  return barely_past && dtype != DType::float32 ? (x < 0 ? -limit : limit) : x;
 }
 
 // Records the row's LSE, unless `lse` is null, and returns the factor by which the sink shrinks its mean.
@@ -22,6 +18,12 @@ HRX_DEVICE float finish_row(SoftmaxState state, SoftmaxState sink, char* lse) {
   const SoftmaxState whole = state.joined(sink);
   if (lse) at<float>(lse) = whole.log_sum_exp();
   return state.share_of(whole);
+}
+
+HRX_DEVICE Run gated(Run run, const Run& gate) {
+  HRX_UNROLL
+  for (int i = 0; i < kChunkSize; ++i) run.value[i] *= sigmoid(gate.value[i]);
+  return run;
 }
 
 // ggml's q8_1: a float16 scale, the float16 sum of the quantised values, then 32 signed bytes.
@@ -67,12 +69,10 @@ HRX_DEVICE void store_result(const AttentionParams& p, const Sequence& sequence,
   if (stores) {
     HRX_UNROLL
     for (float& x : result.value) x = fused(x, p.v_scale, 0);  // adding +0 keeps an empty row +0
-    if (HRX_RARELY(p.gate.data)) {
-      const Run gate = load_run(p.gate, sequence.locate_row(p.gate, row), channel);
-      HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i) result.value[i] *= sigmoid(gate.value[i]);
-    }
-    result = keep_representable(result, p.out.dtype);
+    if (HRX_RARELY(p.gate.data))
+      result = gated(result, load_run(p.gate, sequence.locate_row(p.gate, row), channel));
+    HRX_UNROLL
+    for (float& x : result.value) x = keep_representable(x, p.out.dtype);
     store_run(p.out, sequence.locate_row(p.out, row), channel, result);
   }
   if (HRX_RARELY(p.out_q8.data)) {

@@ -61,7 +61,7 @@ class Flash {
  private:
   template <bool Scanned>
   static HRX_DEVICE void run_with(const Params& p, Shared& shared) {
-    if (p.split_keys) allow_next_kernel();
+    if (p.split_bits) allow_next_kernel();
     const Work work = find_work<Shape::kRows>(p);
     if (work.rows <= 0) return;
     Flash wave(p, work, shared);
@@ -79,8 +79,8 @@ class Flash {
     const int first_token = work.row(p, Shape::first_row()).token;
     const int last_token = work.row(p, Shape::first_row() + Shape::kWaveRows - 1).token;
     some_rows_see_ = work.sequence.window(p, first_token, last_token);
-    all_rows_see_ = work.sequence.window(p, last_token, first_token);
-    all_rows_see_.end = wave_uniform(lesser(all_rows_see_.end, work.slots.range.end));
+    all_rows_see_ = work.seen_by_all(p, first_token, last_token);
+    all_rows_see_.end = wave_uniform(all_rows_see_.end);
     if (Shape::kTakesLists && work.slots.list) some_rows_see_ = work.slots.range;
     if (Shape::first_row() >= work.rows) some_rows_see_ = {};
   }

@@ -23,19 +23,19 @@ struct MergeSplits {
 
   static HRX_DEVICE void merge_rows(const Params& p) {
     const u32 wave = group_index() * (kThreads / kWaveSize) + wave_index();
-    const u32 row_waves = greater(ceil_div(p.out.extent[kChannel], kWaveRuns * kChunkSize), 1);
-    const u32 heads = p.q.extent[kHead], query = wave / row_waves / heads;
-    if (query / p.merge_tokens >= static_cast<u32>(p.sequences)) return;
-    const Sequence sequence = find_sequence(p, query / p.merge_tokens);
+    const u32 index = divide(wave, p.by_merge_row_waves), query = divide(index, p.by_q_heads);
+    const int batch = divide(query, p.by_merge_tokens), head = index - query * p.q.extent[kHead];
+    if (batch >= p.sequences) return;
+    const Sequence sequence = find_sequence(p, batch);
     if (sequence.q_len >= kPrefillRows && !given(p.indices)) return;
-    const int channel = (wave % row_waves * kWaveRuns + lane_index() % kWaveRuns) * kChunkSize;
+    const int channel =
+        ((wave - index * p.merge_row_waves) * kWaveRuns + lane_index() % kWaveRuns) * kChunkSize;
     HRX_NO_UNROLL
-    for (int token = query % p.merge_tokens; token < sequence.q_len; token += p.merge_tokens) {
-      const QueryRow row = {token, static_cast<int>(wave / row_waves % heads)};
-      const Splits splits =
-          find_splits(p, sequence, find_slots(p, sequence, token, row.head / p.head_ratio).range);
+    for (int token = query - batch * p.merge_tokens; token < sequence.q_len; token += p.merge_tokens) {
+      const KeyRange range = find_slots(p, sequence, token, divide(head, p.by_head_ratio)).range;
+      const Splits splits = find_splits(p, sequence, range, row_tiles(p, sequence));
       if (splits.token_stride_slots <= 1) return;  // no token of this sequence is split
-      if (splits.count > 1) merge_row(reread(p), sequence, row, splits, channel);
+      if (splits.several()) merge_row(reread(p), sequence, {token, head}, splits, pinned(channel));
     }
   }
 
@@ -49,12 +49,12 @@ struct MergeSplits {
     };
     const SplitArray states = split_array(p.split_states, 0);
     const SplitArray means = in_row ? split_array(p.split_means, channel) : SplitArray{};
+    const int count = splits.count();
     wait_for_previous_kernel();
-    PartialRun merged = merge_some(states, means, 0, splits.count);
+    PartialRun merged = merge_some(states, means, 0, count);
     HRX_NO_UNROLL
-    for (int first = kInFlight * kSplitLanes; HRX_RARELY(first < splits.count);
-         first += kInFlight * kSplitLanes) {
-      merged.absorb(merge_some(states, means, first, splits.count));
+    for (int first = kInFlight * kSplitLanes; HRX_RARELY(first < count); first += kInFlight * kSplitLanes) {
+      merged.absorb(merge_some(states, means, first, count));
     }
 
     const bool leads = lane_index() < kWaveRuns;

@@ -27,41 +27,47 @@ HRX_HOST_OR_DEVICE u32 divide(u32 n, Divisor by) {
 }
 
 // Packed arrays have a batch axis of stride 0, and a paged cache has pages for its batch axis.
+//
+// What a decode needs before its first load comes first. On NVIDIA, each further 64 bytes cost it 50 ns, and
+// the first such line ends after 48.
 struct AttentionParams {
+  int whole_heads;  // whether each KV head of each sequence is one item: unpacked, unsplit, one tile of rows
+  int plain_out;    // whether `out` has q's type and aligned, packed rows, and there is no gate or Q8 copy
+  int work_items;   // a workgroup may stay for many of them, and a cluster may share one
+  int head_ratio;   // query heads on each KV head
+  Divisor by_head_ratio, by_kv_heads;
+  int window_left;  // keys visible before a query's position; 2^30 stands for no bound
+  int window_right;
+  float scale;  // k_scale included
+  float v_scale;
   Tensor<4> q, k, v, out;  // [batch, token, head, channel]; without v and out, only the LSE is computed
+  Tensor<1> kv_lens;       // [batch]
+  Tensor<2> block_table;   // [batch, page]
+  Tensor<1> sinks;         // [head]
+  Tensor<3> lse;           // [batch, token, head]
   Tensor<4> gate;          // as out
   Tensor<4> out_q8;        // [batch, token, head, byte]
-  Tensor<3> lse;           // [batch, token, head]
   Tensor<4> mask;          // [batch, head, query, key]
-  Tensor<1> sinks;         // [head]
   Tensor<1> alibi_slopes;  // [head]
-  Tensor<1> kv_lens;       // [batch]
   Tensor<1> cu_seqlens_q, cu_seqlens_k;  // [batch + 1]
-  Tensor<2> block_table;                 // [batch, page]
   Tensor<4> indices;                     // [batch, token, KV head, slot]
   Tensor<3> index_counts;  // [batch, token, KV head], int32, when the indices were listed from the mask
   Tensor<4> split_means;   // [batch, head, split slot, channel padded to whole runs], float32
   Tensor<4> split_states;  // [batch, head, split slot, (max, sum)], float32
-  float scale;             // k_scale included
-  float v_scale;
   float softcap;
   int k_format, v_format;  // CacheFormat
-  int window_left;         // keys visible before a query's position; 2^30 stands for no bound
-  int window_right;
   int sequences;
-  int head_ratio;            // query heads on each KV head
   int tile_rows;             // of the attention kernel; the merge needs it to find the splits again
   int min_q_len, max_q_len;  // this launch leaves other sequences to another
   int sequence_groups;  // workgroups for each KV head of each sequence, beside those for its packed tokens
   int groups_follow_tokens;  // whether packed tokens bring workgroups of their own
-  int heads_together;  // (sequence, KV head) pairs whose workgroups are interleaved; it divides their number
-  int split_keys;      // the length of a short split; 0 if this launch does not split
-  int token_slots;     // split slots for each packed token; 0 if each sequence has slots of its own
-  int merge_tokens;    // tokens of a sequence that the merge works on side by side
-  Divisor by_head_ratio, by_kv_heads, by_heads_together, by_sequence_groups;
-  int split_groups;  // workgroups that may share one split
-  // For a kernel whose workgroups stay for many items of work.
-  int work_items;
+  int heads_together;   // (sequence, KV head) pairs whose workgroups are interleaved; it divides their number
+  int split_bits;       // log2 of the length of a short split; 0 if this launch does not split
+  int token_slots;      // split slots for each packed token; 0 if each sequence has slots of its own
+  int merge_tokens;     // tokens of a sequence that the merge works on side by side
+  int merge_row_waves;  // that share one of the merge's rows
+  Divisor by_heads_together, by_sequence_groups, by_q_heads, by_merge_tokens, by_merge_row_waves;
+  int split_groups;       // workgroups that may share one split
   Tensor<1> tensor_maps;  // bytes: room to align two maps for each workgroup
 };
 
@@ -92,9 +98,9 @@ HRX_HOST_OR_DEVICE int row_tiles(int q_len, int head_ratio, int tile_rows, bool 
 // falls as `keys` grows, so the planner sizes the grid with the cache's capacity. Short sequences take
 // short splits, for latency; long ones take longer splits, so that partial results stay small beside the
 // keys, and stop once they fill a large GPU by themselves.
-HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_keys, u32 groups) {
+HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_bits, u32 groups) {
   constexpr u32 kShortSplits = 8, kMostSplits = 64, kFillingGroups = 256;
-  const u32 short_splits = (keys + split_keys - 1) / split_keys, long_splits = (short_splits + 1) / 2;
+  const u32 short_splits = (keys + (1 << split_bits) - 1) >> split_bits, long_splits = (short_splits + 1) / 2;
   u32 splits = short_splits <= kShortSplits ? short_splits
                : long_splits < kShortSplits ? kShortSplits
                                             : long_splits;

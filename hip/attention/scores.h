@@ -27,12 +27,8 @@ template <class Body>
 HRX_DEVICE void with_mask_reader(DType dtype, const Body& body) {
   if (dtype == DType::boolean) {
     body([](const char* address) HRX_INLINE_LAMBDA { return at<u8>(address) ? 0.f : kHidden; });
-  } else if (dtype == DType::float32) {
-    body([](const char* address) HRX_INLINE_LAMBDA { return at<float>(address); });
-  } else if (dtype == DType::float64) {
-    body([](const char* address) HRX_INLINE_LAMBDA { return narrow_double(at<double>(address)); });
   } else {
-    body([dtype](const char* address) HRX_INLINE_LAMBDA { return widen(at<u16>(address), dtype); });
+    with_float_reader(dtype, body);
   }
 }
 

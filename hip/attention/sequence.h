@@ -69,6 +69,12 @@ HRX_DEVICE int sequence_count(const AttentionParams& p) {
   return p.sequences + (p.cu_seqlens_q.data != nullptr);
 }
 
+// `tokens` is the sequence's room in k or, with a block table, a page's.
+HRX_DEVICE int cached_keys(const AttentionParams& p, int batch, int tokens) {
+  if (given(p.block_table)) tokens *= p.k.extent[kBatch] ? p.block_table.extent[1] : 0;
+  return p.kv_lens.data ? load_clamped(p.kv_lens, batch, 0, tokens) : tokens;
+}
+
 // Every lane of a wave asks for the same sequence.
 HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
   Sequence sequence = {batch, 0, p.q.extent[kToken], 0, p.k.extent[kToken]};
@@ -83,8 +89,7 @@ HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
     sequence.kv_start = load_clamped(p.cu_seqlens_k, batch, 0, tokens);
     sequence.kv_len = load_clamped(p.cu_seqlens_k, batch + 1, sequence.kv_start, tokens) - sequence.kv_start;
   }
-  if (given(p.block_table)) sequence.kv_len *= p.k.extent[kBatch] ? p.block_table.extent[1] : 0;
-  if (p.kv_lens.data) sequence.kv_len = load_clamped(p.kv_lens, batch, 0, sequence.kv_len);
+  sequence.kv_len = cached_keys(p, batch, sequence.kv_len);
   if (given(p.mask)) {
     if (p.mask.extent[kMaskKey] != 1) sequence.kv_len = lesser(sequence.kv_len, p.mask.extent[kMaskKey]);
     if (p.mask.extent[kMaskQuery] != 1 && sequence.q_len > p.mask.extent[kMaskQuery]) sequence.kv_len = 0;

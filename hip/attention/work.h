@@ -45,19 +45,23 @@ HRX_DEVICE int row_tiles(const AttentionParams& p, const Sequence& sequence) {
 }
 
 struct Splits {
-  int slots_each, count;
+  u32 slots, slots_each;
   int token_stride_slots;  // in split_means and split_states
+
+  HRX_DEVICE bool several() const { return slots_each < slots; }
+  HRX_DEVICE int count() const { return ceil_div(slots, slots_each); }
 };
 
-HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range) {
+// `tiles` is the sequence's row_tiles.
+HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range, u32 tiles) {
   constexpr u32 kGranule = 64;  // whole key tiles on every target
   const u32 length = greater(range.end - range.begin, 1);
-  if (!p.split_keys || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {0, 1, 0};
-  const u32 groups = row_tiles(p, sequence) * p.k.extent[kHead] * p.split_groups;
-  const u32 most = split_limit(given(p.indices) ? p.indices.extent[3] : length, p.split_keys, groups);
+  if (!p.split_bits || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {length, length, 0};
+  const u32 groups = tiles * p.k.extent[kHead] * p.split_groups;
+  const u32 most = split_limit(given(p.indices) ? p.indices.extent[3] : length, p.split_bits, groups);
   const u32 each =
-      ceil_div(length, lesser<u32>(most, split_limit(length, p.split_keys, groups)) * kGranule) * kGranule;
-  return {static_cast<int>(each), static_cast<int>(ceil_div(length, each)), static_cast<int>(most)};
+      ceil_div(length, lesser<u32>(most, split_limit(length, p.split_bits, groups)) * kGranule) * kGranule;
+  return {length, each, static_cast<int>(most)};
 }
 
 // A split's place in split_means or split_states.
@@ -83,6 +87,12 @@ struct Work {
     return {token, row + (kv_head - token) * p.head_ratio};
   }
   HRX_DEVICE int key(const AttentionParams& p, int slot) const { return slots.key(p, sequence, slot); }
+
+  // The keys, up to the workgroup's last, that no window hides from the tokens `first` to `last`.
+  HRX_DEVICE KeyRange seen_by_all(const AttentionParams& p, int first, int last) const {
+    const KeyRange window = sequence.window(p, last, first);
+    return {window.begin, lesser(window.end, slots.range.end)};
+  }
 };
 
 struct GroupPlace {
@@ -120,7 +130,7 @@ HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
 
   const bool listed = TakesLists && given(p.indices);
   const u32 tiles = row_tiles(sequence.q_len, p.head_ratio, Rows, listed);
-  const int split = p.split_keys ? place.index / tiles : 0;
+  const int split = p.split_bits ? place.index / tiles : 0;
   if (place.index - split * tiles >= tiles) return work;
   const u32 tile = tiles - 1 - (place.index - split * tiles);
   work.kv_head = place.kv_head;
@@ -141,18 +151,31 @@ HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
 
   work.slots = TakesLists ? find_slots(p, sequence, work.first_token, work.kv_head) : all_keys(p, sequence);
   KeyRange& range = work.slots.range;
-  const Splits splits = find_splits(p, sequence, range);
+  const Splits splits = find_splits(p, sequence, range, tiles);
   work.token_stride_slots = splits.token_stride_slots;
-  if (split >= splits.count) work.rows = 0;
-  work.split = splits.count > 1 ? split : -1;
-  if (splits.count > 1) {
+  if (u64{splits.slots_each} * split >= splits.slots) work.rows = 0;
+  work.split = splits.several() ? split : -1;
+  if (splits.several()) {
     range.begin += split * splits.slots_each;
-    range.end = lesser(range.end, range.begin + splits.slots_each);
+    range.end = lesser<int>(range.end, range.begin + splits.slots_each);
   }
   if (!work.slots.list) {
     const KeyRange seen = sequence.window(p, work.first_token, work.last_token);
     range = {greater(range.begin, seen.begin), lesser(range.end, seen.end)};
   }
+  return work;
+}
+
+// find_work for a launch of `whole_heads` without a mask or a list, in a tenth of the code.
+HRX_DEVICE Work find_whole_head(const AttentionParams& p, u32 item) {
+  const int batch = divide(item, p.by_kv_heads), q_len = p.q.extent[kToken];
+  Work work = {};
+  work.sequence = {batch, 0, q_len, 0, cached_keys(p, batch, p.k.extent[kToken])};
+  work.kv_head = item - batch * p.k.extent[kHead];
+  work.rows = q_len * p.head_ratio;
+  work.last_token = q_len - 1;
+  work.split = -1;
+  work.slots = all_keys(p, work.sequence);
   return work;
 }
 

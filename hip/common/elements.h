@@ -43,6 +43,18 @@ HRX_DEVICE float load_float(const char* address, DType dtype) {
   return widen(at<u16>(address), dtype);
 }
 
+// Calls `body(read)`, where `read(address)` is load_float. The type is looked at once, for all of the reads.
+template <class Body>
+HRX_DEVICE void with_float_reader(DType dtype, const Body& body) {
+  if (dtype == DType::float32) {
+    body([](const char* address) HRX_INLINE_LAMBDA { return at<float>(address); });
+  } else if (dtype == DType::float64) {
+    body([](const char* address) HRX_INLINE_LAMBDA { return narrow_double(at<double>(address)); });
+  } else {
+    body([dtype](const char* address) HRX_INLINE_LAMBDA { return widen(at<u16>(address), dtype); });
+  }
+}
+
 HRX_DEVICE void store_float(char* address, DType dtype, float x) {
   if (dtype == DType::float32) {
     at<float>(address) = x;

@@ -57,9 +57,8 @@ struct StepParams {
   int value_heads, key_heads;
   // 2^kReciprocalBits over each, rounded up. Adjacent heads are those in a row that read one key head.
   int per_value_heads, per_key_heads, per_adjacent_heads;
-  Tensor<1> initial_state;                         // [slot]
+  Tensor<1> initial_state, final_state;            // [slot]
   Tensor<1> state_indices, q, k, v, g, beta, out;  // [batch]
-  Tensor<1> final_state;                           // [slot]
   float scale, root_eps;
   int l2norm;
 };

@@ -63,8 +63,10 @@ class SingleStep {
     state.step(
         shared.rows, [&](int) HRX_INLINE_LAMBDA { return decay; }, shared.v[lane_index()], shared.beta,
         shared.recalled, shared.outputs);
-    barrier_across_roles();
+    // Storing first ends the kernel sooner, but takes more registers.
+    if constexpr (!Config::stores_first) barrier_across_roles();
     state.store_packed(matrix_of(p.final_state, work));
+    if constexpr (Config::stores_first) barrier_across_roles();
   }
 
   // Half of the wave takes q and the other half k.

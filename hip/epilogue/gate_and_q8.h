@@ -21,9 +21,7 @@ struct GateAndQ8 {
     Run run = {};
     if (item.in_range) run = load_run(p.x, row(p.x), channel);
     if (item.in_range && p.gate.data) {
-      const Run gate = load_run(p.gate, row(p.gate), channel);
-      HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i) run.value[i] *= sigmoid(gate.value[i]);
+      run = attention::gated(run, load_run(p.gate, row(p.gate), channel));
       store_run(p.out, row(p.out), channel, run);
     }
     if (p.out_q8.data) attention::store_q8_1(p.out_q8, row(p.out_q8), channel, run, item.in_range);

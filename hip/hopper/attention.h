@@ -24,19 +24,21 @@ class Attention {
   static constexpr int kThreads = Shape::kThreads;
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    if (p.split_keys) allow_next_kernel();
-    if (thread_index() == 0) {
-      shared.query_queue.reset(Shape::kSquads * kSquadWaves);
-      shared.key_queue.reset(Shape::kSquads * kSquadWaves);
-      order_for_async_units();
-    }
-    barrier();
+    if (p.split_bits) allow_next_kernel();
     // Written so that the loader comes first in the code, where a cold start fetches it soonest.
     if (from_first_lane(thread_index() < kSquadThreads)) {
       shed_registers_to<Config::loader_registers>();
       Loader<Shape>(p, shared).run();
     } else {
+      // Meanwhile the loader looks for its first work.
+      if (thread_index() == kSquadThreads) {
+        shared.query_queue.reset(Shape::kSquads * kSquadWaves);
+        shared.key_queue.reset(Shape::kSquads * kSquadWaves);
+        order_for_async_units();
+      }
+      __syncwarp();
       take_registers_to<Config::registers>();
+      meet_at(kStartBarrier, kThreads);
       Attention(p, shared).attend_to_items();
     }
   }
@@ -54,6 +56,9 @@ class Attention {
 
   HRX_DEVICE void attend_to_items() {
     if (squad_ == Shape::kSquads - 1) end_turn();
+    if constexpr (!Shape::kOverlapped) {
+      if (squad_ == 1) shared_.relay.open();
+    }
     HRX_NO_UNROLL
     for (u32 work_slot = 0;; work_slot = (work_slot + 1) % Shared::kWorkSlots) {
       query_slot_ = shared_.query_queue.receive(query_cursor_);
@@ -73,6 +78,9 @@ class Attention {
       __syncwarp();
     }
     if (squad_ == 0) await_turn();
+    if constexpr (!Shape::kOverlapped) {
+      if (squad_ == 0) shared_.relay.close();
+    }
     __syncwarp();  // without these, the compiler cannot tell that a wave stays together
   }
 
@@ -85,9 +93,11 @@ class Attention {
     if (!(next.flags & TileNote::kEnd)) {
       Scores scores;
       Slot keys = next;
+      await_turn();
       start_scores(scores, keys);
       next = receive();
       finish_scores<0>(scores, work, keys);
+      end_turn();  // this late, so that the squads start their first softmax apart
       softmax.weigh(scores);
       narrow_weights(scores, weights);
       HRX_NO_UNROLL
@@ -121,17 +131,37 @@ class Attention {
     Slot keys;
     HRX_NO_UNROLL
     while (keys = receive(), !(keys.flags & TileNote::kEnd)) {
-      Scores scores;
-      Weights weights;
-      start_scores(scores, keys);
-      finish_scores<0>(scores, work, keys);
-      softmax.rescale(softmax.weigh(scores));
-      narrow_weights(scores, weights);
+      struct {
+        Weights weights;
+        float decay[kRowSlots];
+      } weighed;
+      if (squad_ == 0) {
+        Scores scores;
+        start_scores(scores, keys);
+        finish_scores<0>(scores, work, keys);
+        const auto decay = softmax.weigh(scores);
+        weighed.decay[0] = decay.factors[0], weighed.decay[1] = decay.factors[1];
+        narrow_weights(scores, weighed.weights);
+        shared_.relay.send(weighed);
+      } else {
+        if constexpr (!Shape::kValuesInKeys) release(keys);
+        shared_.relay.receive(weighed);
+      }
+      const float (&decay)[kRowSlots] = weighed.decay;
+      softmax.rescale({wave_any(decay[0] != 1 || decay[1] != 1), {decay[0], decay[1]}});
       const Slot values = Shape::kValuesInKeys ? keys : receive();
-      start_values(softmax, weights, values);
+      start_values(softmax, weighed.weights, values);
       finish_values(softmax, values);
     }
     release_queries();
+    struct {
+      float max, lane_sum;
+    } rows[kRowSlots] = {{softmax.max[0][0], softmax.lane_sum[0][0]},
+                         {softmax.max[0][1], softmax.lane_sum[0][1]}};
+    squad_ == 0 ? shared_.relay.send(rows) : shared_.relay.receive(rows);
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot)
+      softmax.max[0][slot] = rows[slot].max, softmax.lane_sum[0][slot] = rows[slot].lane_sum;
     return keys;
   }
 
@@ -192,27 +222,36 @@ class Attention {
 
   template <int StillRunning>
   HRX_DEVICE void finish_scores(Scores& scores, const Work& work, const Slot& slot) {
+    const bool listed = Shape::kTakesLists && work.slots.list;
+    const bool windowed = !listed && slot.flags & TileNote::kAtEdge;
+    u32 visible[kRowSlots] = {};
+    if (HRX_RARELY(windowed)) find_visible(work, slot, visible);  // while the product runs
     wait_for_products<StillRunning>();
     hold(scores[0]);
     const bool adjusts = !unscaled_ || slot.flags & (TileNote::kMasked | TileNote::kAtEdge);
     if (HRX_RARELY(adjusts)) {
       const TileNote& note = shared_.notes[slot.index];
-      const int first_slot = read_in_first_lane(note.first_slot);
-      ScoreTile<Shape, Shape::kTakesLists> tile{scores, first_slot};
-      if (!unscaled_) tile.scale_and_bias(p_, work, nullptr);
-      if (Shape::kBiased && HRX_RARELY(slot.flags & TileNote::kMasked)) apply_mask(scores, work, first_slot);
-      if (Shape::kTakesLists && work.slots.list) {
-        tile.hide_dead_slots(read_in_first_lane(at<u64>(reinterpret_cast<const char*>(note.live))));
-      } else if (slot.flags & TileNote::kAtEdge) {
-        apply_window(scores, work, first_slot);
+      if constexpr (Shape::kBiased) {
+        const int first_slot = read_in_first_lane(note.first_slot);
+        if (!unscaled_)
+          ScoreTile<Shape, Shape::kTakesLists>{scores, first_slot}.scale_and_bias(p_, work, nullptr);
+        if (HRX_RARELY(slot.flags & TileNote::kMasked)) apply_mask(scores, work, first_slot);
+      }
+      if (listed) {
+        const u64 live = read_in_first_lane(at<u64>(reinterpret_cast<const char*>(note.live)));
+        if (~live) ScoreTile<Shape, true>{scores}.hide_dead_slots(live);
+      } else if (!Shape::kBiased || windowed) {
+        keep_visible(scores, visible);
       }
       __syncwarp();
     }
     if constexpr (!Shape::kValuesInKeys) release(slot);
   }
 
-  // ScoreTile::apply_window, with a bit for each of a lane's scores in place of two comparisons.
-  HRX_DEVICE void apply_window(Scores& scores, const Work& work, int first_key) const {
+  // A bit for each of a lane's scores in each of its rows: whether the window shows it.
+  HRX_DEVICE void find_visible(const Work& work, const Slot& tile, u32 (&visible)[kRowSlots]) const {
+    const int first_key = read_in_first_lane(shared_.notes[tile.index].first_slot);
+    const int first_new_key = first_key + (tile.flags >> TileNote::kRepeatsShift);
     const auto lane_columns_before = [&](int key) HRX_INLINE_LAMBDA {
       const int ahead = greater(key - first_key - accumulator_column(lane_index(), 0), 0);
       return low_bits(ahead / 8 * 2 + lesser(ahead % 8, 2));
@@ -220,12 +259,19 @@ class Attention {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const int token = work.row(p_, Shape::row_of(lane_index(), 0, slot)).token;
-      const KeyRange window = work.sequence.window(p_, token, token);
-      const u32 visible =
-          lane_columns_before(lesser(window.end, work.slots.range.end)) & ~lane_columns_before(window.begin);
+      const KeyRange seen = work.seen_by_all(p_, token, token);
+      visible[slot] =
+          pinned(lane_columns_before(seen.end) & ~lane_columns_before(greater(seen.begin, first_new_key)));
+    }
+    __syncwarp();
+  }
+
+  static HRX_DEVICE void keep_visible(Scores& scores, const u32 (&visible)[kRowSlots]) {
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) {
       int count = 0;
       for_each_in_row(scores[0], 0, slot, [&](float& score, int) HRX_INLINE_LAMBDA {
-        score = visible & 1u << count++ ? score : kHidden;
+        score = visible[slot] & 1u << count++ ? score : kHidden;
       });
     }
   }

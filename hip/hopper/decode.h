@@ -1,34 +1,33 @@
-// Decode on Hopper, for keys under a window alone: short code, no barrier in the loop, and no second launch
-// until a sequence has many thousands of keys.
+// Decode on Hopper, for keys under a window alone: short code, no barrier in the loop, and a second launch
+// only for a long sequence with few heads.
 //
 // An item's keys are cut into kSections sections, whose tiles are dealt to a workgroup's waves. Each wave
-// makes a partial result of each section. Those are joined over the sections in order, then over the waves.
-// A small batch gives each section to one workgroup of a cluster; a large one has one workgroup take them
-// all in turn. The sums are the same, so a sequence's bits do not depend on its batch.
+// makes a partial result of each section. Either each section goes to one workgroup of a cluster, or one
+// workgroup takes them all in turn. The sums are the same, so the planner may choose by the batch.
 #pragma once
 
 #define HRX_CLUSTERS
 
-#include "attention/epilogue.h"
 #include "attention/flash_scores.h"
+#include "hopper/cache_policy.h"
+#include "hopper/decode_join.h"
 #include "hopper/decode_stage.h"
-#include "hopper/softmax.h"
 
 namespace hrx::attention::hopper {
 
 template <class Config>
 class Decode {
   using Element = typename Config::Element;
-  static constexpr int kChannels = Config::head_dim, kKeys = Config::keys, kStages = Config::stages;
-  static constexpr int kRows = kTileSize, kWaves = 4, kSections = Config::sections, kSectionGranule = 128;
+  static constexpr int kChannels = Config::head_dim, kStages = Config::stages, kSections = Config::sections;
+  static constexpr int kRows = kTileSize, kKeys = kWaveSize, kWaves = 4, kStep = kWaves * kKeys;
   static constexpr u32 kBlocks = kChannels / kBlockChannels;
   static constexpr bool kClustered = Config::cluster > 1;
-  static_assert(Config::rows == kRows && Config::threads == kWaves * kWaveSize &&
-                kSectionGranule % (kWaves * kKeys) == 0);
+  static_assert(Config::rows == kRows && Config::threads == kWaves * kWaveSize);
   static_assert(Config::cluster == 1 || Config::cluster == kSections);
 
   struct Shape : SoftmaxShape {
     using Element = typename Config::Element;
+    static constexpr int kChannels = Decode::kChannels, kWaves = Decode::kWaves, kCluster = Config::cluster;
     static constexpr int kKeyTiles = kKeys / kTileSize, kChannelTiles = kChannels / kTileSize;
     using Scores = Accumulator[kRowTiles][kKeyTiles];
     static HRX_DEVICE int row_of(int lane, int, int slot) { return accumulator_row(lane, slot); }
@@ -37,12 +36,6 @@ class Decode {
   using Stage =
       Choose<Config::quantized, Q8Stage<Element, kKeys, kChannels>, PlainStage<Element, kKeys, kChannels>>;
 
-  // A wave's result. `values` are weighted sums, as the softmax carries them.
-  struct Partial {
-    alignas(kChunkBytes) float values[kRows][kChannels + 4];
-    SoftmaxState states[kRows];
-  };
-
  public:
   using Params = AttentionParams;
   static constexpr int kThreads = Config::threads, kCluster = Config::cluster;
@@ -50,48 +43,72 @@ class Decode {
   struct Shared {
     union {
       Stage stages[kStages];
-      Partial partial;
+      Partial<kChannels> partial;
     } waves[kWaves];
   };
 
+  // Two copies: a short decode's time is that of the instructions on its way, and of the jumps over the rest.
+  // Two ifs keep the plain copy first in the code.
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    if (p.split_keys) allow_next_kernel();
-    const Work work = find_work<kRows, false>(p, static_cast<u32>(group_index()) / Config::cluster);
-    if (work.rows <= 0) return;
-    const u32 keys = greater(work.slots.range.end - work.slots.range.begin, 1);
-    const u32 section_keys = ceil_div<u32>(keys, kSections * kSectionGranule) * kSectionGranule;
-    if (p.sinks.data) prefetch(locate(p.sinks, work.row(p, lane_index()).head));
+    const u32 item = static_cast<u32>(group_index()) / kCluster;
+    if (p.whole_heads & p.plain_out) attend_and_emit<true>(p, find_whole_head(p, item), shared);
+    if (pinned(p.whole_heads & p.plain_out)) return;
+    if (p.split_bits) allow_next_kernel();
+    const Work work = find_work<kRows, false>(p, item);
+    if (work.rows > 0) attend_and_emit<false>(p, work, shared);
+  }
 
-    Decode(p, work).attend(shared.waves[wave_index()].stages, section_keys,
-                           shared.waves[wave_index()].partial);
+ private:
+  template <bool Plain>
+  static HRX_DEVICE void attend_and_emit(const Params& p, const Work& work, Shared& shared) {
+    const u32 keys = greater(work.slots.range.end - work.slots.range.begin, 1);
+    const u32 section_keys = ceil_div<u32>(keys, kSections * kStep) * kStep;
+    // A workgroup whose section has no keys makes room for another; the barriers do not count it.
+    const u32 members = kClustered ? __popc(ballot(u64{section_keys} * lane_index() < keys)) : 1;
+    const u32 rank = static_cast<u32>(group_index()) % kCluster;
+    if (rank >= members) return;
+
+    Decode wave(p, work);
+    wave.attend(shared.waves[wave_index()].stages, section_keys);
+    wave.deposit(shared.waves[wave_index()].partial);
     if constexpr (kClustered) {
       leave_for_cluster();
       wait_for_cluster();
     } else {
       barrier();
     }
-    // Waves take pairs of 32-channel blocks; a cluster has a wave for each pair.
-    const u32 pairs = work.rows * kBlocks / 2;
-    u32 pair = static_cast<u32>(group_index()) % kCluster + from_first_lane(wave_index()) * kCluster;
+    HRX_NO_UNROLL
+    for (u32 block = rank + from_first_lane(wave_index()) * members; block < work.rows * kBlocks;
+         block += kWaves * members) {
+      using Join = BlockJoin<Shape>;
+      Join(shared.waves[Join::source_wave()].partial, members, block / kBlocks,
+           block % kBlocks * kBlockChannels)
+          .template emit<Plain>(p, work);
+    }
     if constexpr (kClustered) {
-      static_assert(kRows * kBlocks / 2 <= kWaves * kCluster);
-      const Joined joined = pair < pairs ? join_partials(p, work, shared, pair) : Joined{};
       leave_for_cluster<false>();
-      if (pair < pairs) joined.emit(p, work);
-      __syncwarp();
       wait_for_cluster();  // a workgroup's shared memory goes with it
-    } else {
-      HRX_NO_UNROLL
-      for (; pair < pairs; pair += kWaves) join_partials(p, work, shared, pair).emit(p, work);
     }
   }
 
- private:
-  HRX_DEVICE Decode(const Params& p, const Work& work) : p_(p), work_(work), softmax_(p.scale) {}
+  HRX_DEVICE Decode(const Params& p, const Work& work)
+      : p_(p),
+        work_(work),
+        k_(rows_of(p.k)),
+        v_(rows_of(p.v)),
+        even_(!given(p.block_table) && Stage::takes(k_) && Stage::takes(v_)),
+        policy_(policy_for_keys(p, work, sizeof(Stage) / kKeys)),
+        softmax_(p.scale) {}
+
+  HRX_DEVICE EvenRows rows_of(const Tensor<4>& cache) const {
+    const u32 batch = work_.sequence.batch, token = work_.sequence.kv_start, head = work_.kv_head;
+    return {pinned(locate(cache, batch, token, head)), cache.stride_bytes[kToken]};
+  }
 
   HRX_DEVICE void load_queries() {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
+      if (accumulator_row(0, slot) >= work_.rows) break;
       const int index = accumulator_row(lane_index(), slot);
       const char* row = work_.sequence.locate_row(p_.q, work_.row(p_, index));
       HRX_UNROLL
@@ -99,55 +116,68 @@ class Decode {
         queries_[i / 2].word[i % 2 * 2 + slot] = at<u32>(row + Stage::query_channel(i / 2, i % 2) * 2);
       }
     }
+    if (p_.sinks.data) prefetch(locate(p_.sinks, work_.row(p_, lane_index()).head));
   }
 
-  HRX_DEVICE void attend(Stage (&stages)[kStages], u32 section_keys, Partial& partial) {
+  HRX_DEVICE void attend(Stage (&stages)[kStages], u32 section_keys) {
     KeyRange range = work_.slots.range;
-    const KeyRange all_see = work_.sequence.window(p_, work_.last_token, work_.first_token);
-    const KeyRange inside = {all_see.begin, lesser(all_see.end, range.end)};
+    const KeyRange inside = work_.seen_by_all(p_, work_.first_token, work_.last_token);
     if constexpr (kClustered) {
       range.begin += static_cast<u32>(group_index()) % kSections * section_keys;
       range.end = lesser<int>(range.end, range.begin + section_keys);
     }
-    SoftmaxState states[kRowSlots] = {SoftmaxState::none(), SoftmaxState::none()};
-    Values values = {};
 
-    constexpr int kStep = kWaves * kKeys, kAhead = (kStages - 1) * kStep;
+    // K and V are each refilled as soon as they have been read. The first turns only fill them.
+    constexpr int kAhead = kStages * kStep;
     const int own_first = range.begin + from_first_lane(wave_index()) * kKeys;
     int section_end = range.begin + section_keys;
-    u32 stage = 0;
+    u32 stage_index = 0;
     HRX_NO_UNROLL
     for (int first = own_first - kAhead; first < range.end; first += kStep) {
-      start_tile(stages[stage], first + kAhead, range.end);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
-      if (first + kStep == own_first) load_queries();  // behind the first keys, which have further to come
-      if (first < own_first) continue;
-      wait_for_copy_groups<kStages - 1>();
-      __syncwarp();
-      attend_to_tile(stages[stage], first, inside);
-      __syncwarp();
-      if (!kClustered && first + kStep >= lesser(section_end, range.end)) {
+      Stage& stage = stages[stage_index];
+      stage_index = stage_index + 1 == kStages ? 0 : stage_index + 1;
+      const bool filled = first >= own_first;
+      const Refill refill = find_refill(first + kAhead, range.end);
+      typename Shape::Scores scores = {};
+      if (filled) multiply_keys(scores, stage);
+      start_copy(stage.k, p_.k, k_, refill);
+      if (first == own_first - kAhead) load_queries();  // behind the first keys, which have further to come
+      if (filled) {
+        if (!inside.covers(first, kKeys)) ScoreTile<Shape, false>{scores, first}.apply_window(p_, work_);
+        const auto decay = softmax_.weigh(scores);
+        const bool starts_section = first < section_end - static_cast<int>(section_keys) + kStep;
+        if (!starts_section) softmax_.rescale(decay);
+        add_values(scores, stage);
+      }
+      start_copy(stage.v, p_.v, v_, refill);
+      if (!kClustered && filled && first + kStep >= lesser(section_end, range.end)) {
         section_end += section_keys;
-        HRX_UNROLL
-        for (int slot = 0; slot < kRowSlots; ++slot) {
-          const Joining joining(states[slot], softmax_.state(0, slot));
-          HRX_UNROLL
-          for (int i = 0; i < Shape::kChannelTiles * Accumulator::kElements; ++i) {
-            if (row_slot(i % 8) == slot)
-              joining.add(values[i / 8].value[i % 8], softmax_.values[0][i / 8].value[i % 8]);
-          }
-        }
-        softmax_ = Softmax<Shape>(p_.scale);
+        join_section();
       }
     }
+  }
 
+  HRX_DEVICE void join_section() {
+    HRX_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) {
+      const Joining joining(joined_states_[slot], softmax_.state(0, slot));
+      HRX_UNROLL
+      for (int i = 0; i < Shape::kChannelTiles * Accumulator::kElements; ++i) {
+        if (row_slot(i % 8) != slot) continue;
+        joining.add(joined_values_[i / 8].value[i % 8], softmax_.values[0][i / 8].value[i % 8]);
+      }
+    }
+    softmax_ = Softmax<Shape>(p_.scale);
+  }
+
+  HRX_DEVICE void deposit(Partial<kChannels>& partial) {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const int row = accumulator_row(lane_index(), slot);
-      const SoftmaxState state = kClustered ? softmax_.state(0, slot) : states[slot];
+      const SoftmaxState state = kClustered ? softmax_.state(0, slot) : joined_states_[slot];
       if (lane_index() % 4 == 0) partial.states[row] = state;
       if (row >= work_.rows) continue;
-      for_each_in_row(kClustered ? softmax_.values[0] : values, 0, slot,
+      for_each_in_row(kClustered ? softmax_.values[0] : joined_values_, 0, slot,
                       [&](float& value, int column) HRX_INLINE_LAMBDA {
                         partial.values[row][Stage::result_channel(column / kTileSize, column % kTileSize) +
                                             Stage::result_channel(0, lane_index() % 4 * 2)] = value;
@@ -155,30 +185,52 @@ class Decode {
     }
   }
 
-  HRX_DEVICE void start_tile(Stage& stage, int first, int end) const {
-    if (first < end) {
-      const int key = first + lane_index() % kKeys;
-      const KeyPlace place = work_.sequence.place(p_, lesser(key, end - 1));
-      const bool even = !given(p_.block_table) && first + kKeys <= end;
-      const auto row = [&](const Tensor<4>& cache) HRX_INLINE_LAMBDA {
-        return OwnRow{key < end ? locate(cache, place.page_or_batch, place.token, work_.kv_head) : nullptr,
-                      even ? cache.stride_bytes[kToken] : 0};
-      };
-      stage.start(row(p_.k), row(p_.v));
+  // The tile from `first` on. Unless it is even, a lane has one key's place: a token of -1 if that is not
+  // live.
+  struct Refill {
+    int first;
+    bool exists, even;
+    KeyPlace own;
+  };
+
+  HRX_DEVICE Refill find_refill(int first, int end) const {
+    Refill refill = {first, first < end, even_ && first + kKeys <= end, {0, -1}};
+    if (!refill.even && first + lane_index() < end)
+      refill.own = work_.sequence.place(p_, first + lane_index());
+    __syncwarp();
+    return refill;
+  }
+
+  template <class Tile>
+  HRX_DEVICE void start_copy(Tile& tile, const Tensor<4>& cache, const EvenRows& rows,
+                             const Refill& refill) const {
+    if (refill.even) {
+      Stage::start(tile, rows.from(refill.first), policy_);
+    } else if (refill.exists) {
+      const char* row = locate(cache, refill.own.page_or_batch, refill.own.token, work_.kv_head);
+      Stage::start(tile, refill.own.token < 0 ? nullptr : row, policy_);
     }
     commit_copy_group();
   }
 
-  HRX_DEVICE void attend_to_tile(const Stage& stage, int first, KeyRange inside) {
-    typename Shape::Scores scores = {};
+  static HRX_DEVICE void await_oldest_copy() {
+    wait_for_copy_groups<2 * kStages - 1>();
+    __syncwarp();
+  }
+
+  HRX_DEVICE void multiply_keys(typename Shape::Scores& scores, const Stage& stage) const {
+    await_oldest_copy();
     HRX_UNROLL
     for (int tile = 0; tile < Shape::kKeyTiles; ++tile) {
       stage.for_each_key_operand(tile * kTileSize, [&](int step, const Operand& keys) HRX_INLINE_LAMBDA {
         multiply_add<Element>(scores[0][tile], queries_[step], keys);
       });
     }
-    if (!inside.covers(first, kKeys)) ScoreTile<Shape, false>{scores, first}.apply_window(p_, work_);
-    softmax_.rescale(softmax_.weigh(scores));
+    __syncwarp();
+  }
+
+  HRX_DEVICE void add_values(const typename Shape::Scores& scores, const Stage& stage) {
+    await_oldest_copy();
     HRX_UNROLL
     for (int tile = 0; tile < Shape::kKeyTiles; ++tile) {
       const Operand weights = to_left_operand<Element>(scores[0][tile]);
@@ -187,70 +239,18 @@ class Decode {
                                      multiply_add<Element>(softmax_.values[0][column], weights, values);
                                    });
     }
-  }
-
-  // Takes one more section into `whole`. An empty one changes nothing, and the first is taken as it is.
-  struct Joining {
-    float old_factor, new_factor;
-
-    HRX_DEVICE Joining(SoftmaxState& whole, SoftmaxState part) {
-      const float max = max_number(whole.max, part.max);
-      old_factor = exp_fast(whole.max - max);
-      new_factor = exp_fast(part.max - max);
-      whole = {max, fused(part.sum, new_factor, whole.sum * old_factor)};
-    }
-    HRX_DEVICE void add(float& whole, float part) const {
-      whole = fused(part, new_factor, whole * old_factor);
-    }
-  };
-
-  struct Joined {
-    QueryRow row;
-    int channel;
-    Run run;
-
-    HRX_DEVICE void emit(const Params& p, const Work& work) const {
-      emit_run(p, work, row, channel, run, lane_index() % 16 < 4);
-    }
-  };
-
-  // Half a wave takes 32 channels of one row: four lanes for the runs, times four for the waves' partials.
-  static HRX_DEVICE Joined join_partials(const Params& p, const Work& work, Shared& shared, u32 pair) {
-    const Partial& own = shared.waves[lane_index() / 4 % kWaves].partial;
-    const u32 row = 2 * pair / kBlocks;
-    const int channel =
-        (2 * pair % kBlocks + lane_index() / 16) * kBlockChannels + lane_index() % 4 * kChunkSize;
-    SoftmaxState state = SoftmaxState::none();
-    Run run = {};
-    HRX_UNROLL
-    for (int section = 0; section < Config::cluster; ++section) {
-      const Partial& partial = kClustered ? in_cluster(own, section) : own;
-      const Joining joining(state, partial.states[row]);
-      const Run part = load_aligned_floats(&partial.values[row][channel]);
-      HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i) joining.add(run.value[i], part.value[i]);
-    }
-
-    const auto over_waves = [](float x, const auto& join) HRX_INLINE_LAMBDA {
-      x = join(x, lane_xor<4>(x));
-      return join(x, lane_xor<8>(x));
-    };
-    const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
-    SoftmaxState whole;
-    whole.max = over_waves(state.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
-    whole.sum = over_waves(state.sum_at(whole.max), add);
-    const QueryRow query = work.row(p, row);
-    const float factor = Softmax<Shape>::share_of_values(state, whole) *
-                         emit_state(p, work, query, whole, lane_index() == 0 && channel == 0);
-    HRX_UNROLL
-    for (float& x : run.value) x = over_waves(factor == 0 ? 0 : x * factor, add);
-    return {query, channel, run};
+    __syncwarp();
   }
 
   const Params& p_;
   const Work& work_;
+  const EvenRows k_, v_;  // if `even_`
+  const bool even_;
+  const CachePolicy policy_;
   Operand queries_[Shape::kChannelTiles] = {};
-  Softmax<Shape> softmax_;
+  Softmax<Shape> softmax_;  // of the section at hand
+  SoftmaxState joined_states_[kRowSlots] = {SoftmaxState::none(), SoftmaxState::none()};
+  Values joined_values_ = {};
 };
 
 }  // namespace hrx::attention::hopper

@@ -9,10 +9,13 @@
 
 namespace hrx::attention::hopper {
 
-// Lane i has the row of a tile's key i.
-struct OwnRow {
-  const char* address;   // null for a key that is not live
-  i64 key_stride_bytes;  // 0 unless all the keys are live and evenly spaced
+// A tile whose keys are all live and evenly spaced. For any other, lane i has the address of key i's row, or
+// null if that is not live.
+struct EvenRows {
+  const char* first;
+  i64 key_stride_bytes;
+
+  HRX_DEVICE EvenRows from(u32 key) const { return {first + key * key_stride_bytes, key_stride_bytes}; }
 };
 
 template <class Element, int Keys, int Channels>
@@ -20,9 +23,16 @@ struct PlainStage {
   PanelTile<Keys, Channels> k;
   PanelTile<Keys, Channels, ColumnTile> v;
 
-  HRX_DEVICE void start(const OwnRow& own_k, const OwnRow& own_v) {
-    k.template start_rows<Keys, Channels>(0, own_k.address, Channels / kChunkSize);
-    v.template start_rows<Keys, Channels>(0, own_v.address, Channels / kChunkSize);
+  static HRX_DEVICE bool takes(const EvenRows&) { return true; }
+
+  // `tile` is k or v.
+  template <class Tile>
+  static HRX_DEVICE void start(Tile& tile, const EvenRows& rows, CachePolicy policy) {
+    tile.start_even_rows(rows.first, rows.key_stride_bytes, policy);
+  }
+  template <class Tile>
+  static HRX_DEVICE void start(Tile& tile, const char* own, CachePolicy policy) {
+    tile.template start_rows<Keys, Channels>(0, own, Channels / kChunkSize, policy);
   }
 
   // The first of the two channels that this lane holds in one half of a step's operand.
@@ -57,19 +67,35 @@ struct alignas(kChunkBytes) Q8Stage {
   char k[Keys][kRowBytes], v[Keys][kRowBytes];
   u32 read_past_the_end;
 
-  HRX_DEVICE void start(const OwnRow& own_k, const OwnRow& own_v) {
-    if (HRX_RARELY(wave_any((reinterpret_cast<u64>(own_k.address) | reinterpret_cast<u64>(own_v.address)) %
-                            kPieceBytes))) {
+  static HRX_DEVICE bool takes(const EvenRows& rows) {
+    return (reinterpret_cast<u64>(rows.first) | rows.key_stride_bytes) % kPieceBytes == 0;
+  }
+
+  // Half a wave takes the first 16 pieces of a row, and the row's own lane the last. There is no policy,
+  // since neighbouring heads share the lines at a row's ends.
+  static HRX_DEVICE void start(char (&rows)[Keys][kRowBytes], const EvenRows& even, CachePolicy) {
+    const char* source = even.from(first_row()).first + first_byte();
+    HRX_UNROLL
+    for (int row = 0; row < Keys; row += 2, source += 2 * even.key_stride_bytes) {
+      copy(rows[first_row() + row][first_byte()], source, true);
+    }
+    copy(rows[lane_index()][kLastByte], even.from(lane_index()).first + kLastByte, true);
+  }
+
+  static HRX_DEVICE void start(char (&rows)[Keys][kRowBytes], const char* own, CachePolicy) {
+    if (HRX_RARELY(wave_any(reinterpret_cast<u64>(own) % kPieceBytes))) {
       // A view may be aligned to no more than a block is.
       HRX_NO_UNROLL
-      for (int byte = 0; byte < kRowBytes; byte += 2) {
-        at<u16>(&k[lane_index()][byte]) = own_k.address ? at<u16>(own_k.address + byte) : 0;
-        at<u16>(&v[lane_index()][byte]) = own_v.address ? at<u16>(own_v.address + byte) : 0;
-      }
+      for (int byte = 0; byte < kRowBytes; byte += 2)
+        at<u16>(&rows[lane_index()][byte]) = own ? at<u16>(own + byte) : 0;
       return;
     }
-    start_rows(k, own_k);
-    start_rows(v, own_v);
+    HRX_UNROLL
+    for (int row = 0; row < Keys; row += 2) {
+      const char* source = from_lane(own, first_row() + row);
+      copy(rows[first_row() + row][first_byte()], source + first_byte(), source);
+    }
+    copy(rows[lane_index()][kLastByte], own + kLastByte, own);
   }
 
   static HRX_DEVICE int query_channel(int step, int half) {
@@ -137,26 +163,11 @@ struct alignas(kChunkBytes) Q8Stage {
     }
   };
 
-  // Half a wave takes the first 16 pieces of a row, and the row's own lane the last.
-  static HRX_DEVICE void start_rows(char (&rows)[Keys][kRowBytes], const OwnRow& own) {
-    const int first_row = lane_index() / 16, byte = lane_index() % 16 * kPieceBytes,
-              last_byte = 16 * kPieceBytes;
-    const auto copy = [&](int row, int first_byte, const char* source, bool live) HRX_INLINE_LAMBDA {
-      copy_piece_async<kPieceBytes>(shared_address(&rows[row][first_byte]), source, live);
-    };
-    if (own.key_stride_bytes) {
-      const char* source = from_lane(own.address, first_row) + byte;
-      HRX_UNROLL
-      for (int row = 0; row < Keys; row += 2)
-        copy(first_row + row, byte, source + row * own.key_stride_bytes, true);
-    } else {
-      HRX_UNROLL
-      for (int row = 0; row < Keys; row += 2) {
-        const char* source = from_lane(own.address, first_row + row);
-        copy(first_row + row, byte, source + byte, source);
-      }
-    }
-    copy(lane_index(), last_byte, own.address + last_byte, own.address);
+  static constexpr int kLastByte = 16 * kPieceBytes;
+  static HRX_DEVICE int first_row() { return lane_index() / 16; }
+  static HRX_DEVICE int first_byte() { return lane_index() % 16 * kPieceBytes; }
+  static HRX_DEVICE void copy(char& destination, const char* source, bool live) {
+    copy_piece_async<kPieceBytes>(shared_address(&destination), source, live);
   }
 };
 

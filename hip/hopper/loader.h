@@ -4,6 +4,8 @@
 #pragma once
 
 #include "attention/scores.h"
+#include "hopper/cache_policy.h"
+#include "hopper/keys_ahead.h"
 #include "hopper/mask_glance.h"
 
 namespace hrx::attention::hopper {
@@ -29,16 +31,20 @@ class Loader {
       Work& work = shared_.works[work_slot];
       if (leads_) works_found_ = (works_found_ ? works_found_ : find_works(work_slot)) - 1;
       __syncwarp();
-      meet_at(kLoadersBarrier, kSquadThreads);
+      meet_at(started_ ? kLoadersBarrier : kStartBarrier, started_ ? kSquadThreads : Shape::kThreads);
       const u32 slot = shared_.query_queue.claim(query_cursor_);
       const bool ends = from_first_lane(work.rows) == 0;
-      if (!ends) start_queries(work, slot);
+      if constexpr (kUsesMaps) {
+        // Before any copy, which this would wait for.
+        if (!started_ && leads_ && mapped_) maps()[0].acquire(), maps()[1].acquire();
+      }
+      started_ = true;
+      if (!ends) {
+        if (Shape::kTakesLists && work.slots.list) KeysAhead::prefetch_list(p_, work);
+        start_queries(work, slot);
+      }
       shared_.query_queue.hand_over(slot);
       if (ends) break;
-      if constexpr (kUsesMaps) {
-        if (leads_ && mapped_ && !maps_acquired_)
-          maps()[0].acquire(), maps()[1].acquire(), maps_acquired_ = true;
-      }
       send_keys(work);
       __syncwarp();
     }
@@ -102,15 +108,18 @@ class Loader {
 
   // In the order of use: prefill multiplies by a tile's V after the next tile's K.
   HRX_DEVICE void send_keys(const Work& work) {
-    const KeyRange all_see = work.sequence.window(p_, work.last_token, work.first_token);
-    const KeyRange inside = {all_see.begin, lesser(all_see.end, work.slots.range.end)};
+    const KeyRange inside = work.seen_by_all(p_, work.first_token, work.last_token);
     Tile pending = {TileNote::kEnd, 0, {}};
     HRX_NO_UNROLL
-    for (int first_slot = work.slots.range.begin; first_slot < work.slots.range.end;
-         first_slot += Shape::kKeys) {
+    for (int next_slot = work.slots.range.begin; next_slot < work.slots.range.end;
+         next_slot += Shape::kKeys) {
+      // A last tile that starts early is whole, and so can go through the copy engine.
+      const bool may_repeat = Shape::kPrefill && !Shape::kBiased && next_slot != work.slots.range.begin;
+      const int first_slot = may_repeat ? lesser(next_slot, work.slots.range.end - Shape::kKeys) : next_slot;
       Tile tile = find_tile(work, first_slot);
       if (tile.flags & TileNote::kEnd) continue;
-      if (!inside.covers(first_slot, Shape::kKeys) || work.slots.list) tile.flags |= TileNote::kAtEdge;
+      tile.flags |= (next_slot - first_slot) << TileNote::kRepeatsShift;
+      if (!inside.covers(next_slot, Shape::kKeys) || work.slots.list) tile.flags |= TileNote::kAtEdge;
       send<false>(work, tile, tile.flags);
       if constexpr (Shape::kOverlapped) {
         if (!(pending.flags & TileNote::kEnd)) send<true>(work, pending, pending.flags);
@@ -126,7 +135,7 @@ class Loader {
   }
 
   // Its flags are kEnd if no row sees any of its keys.
-  HRX_DEVICE Tile find_tile(const Work& work, int first_slot) const {
+  HRX_DEVICE Tile find_tile(const Work& work, int first_slot) {
     const bool listed = Shape::kTakesLists && work.slots.list;
     const bool masked = Shape::kBiased && p_.mask.data;
     Glance glance = masked || listed ? Glance::look_closer : Glance::all_visible;
@@ -135,18 +144,24 @@ class Loader {
     const bool whole = work.slots.range.covers(first_slot, Shape::kKeys);
     if (mapped_ && glance == Glance::all_visible && whole) return {0, first_slot, {}};
 
-    const int key =
-        lane_index() < kWaveKeys ? work.key(p_, first_slot + wave_index() * kWaveKeys + lane_index()) : -1;
+    Key key;
+    if constexpr (Shape::kTakesLists) {
+      key = keys_ahead_.take(p_, work, first_slot);
+    } else {
+      key.index =
+          lane_index() < kWaveKeys ? work.key(p_, first_slot + wave_index() * kWaveKeys + lane_index()) : -1;
+    }
     u32 flags = TileNote::kCopiedByRows;
-    bool seen = key >= 0;
+    bool seen = key.index >= 0;
     if (HRX_RARELY(glance == Glance::look_closer)) {
-      const Sighting sighting =
-          sight_key<Shape::kBiased>(p_, work.sequence, work.kv_head, work.first_token, work.last_token, key);
+      const Sighting sighting = sight_key<Shape::kBiased>(p_, work.sequence, work.kv_head, work.first_token,
+                                                          work.last_token, key.index);
       seen = sighting.seen;
       if (!any_at(kLoadersBarrier, kSquadThreads, seen)) return {TileNote::kEnd, 0, {}};
       if (masked && any_at(kLoadersBarrier, kSquadThreads, sighting.altered)) flags |= TileNote::kMasked;
     }
-    return {flags, first_slot, seen ? work.sequence.place(p_, key) : KeyPlace{0, -1}};
+    if (!seen) return {flags, first_slot, {0, -1}};
+    return {flags, first_slot, Shape::kTakesLists ? key.place : work.sequence.place(p_, key.index)};
   }
 
   template <bool Values>
@@ -155,11 +170,18 @@ class Loader {
     if constexpr (kUsesMaps) {
       if (!(flags & TileNote::kCopiedByRows)) return send_box(work, tile, flags, kWidth, maps()[Values]);
     }
-    const u32 slot = claim_together();
     const char* row = locate(Values ? p_.v : p_.k, tile.own.page_or_batch, tile.own.token, work.kv_head);
-    shared_.keys[slot].template start_rows<kWaveKeys, kWidth>(
-        wave_index() * kWaveKeys, tile.own.token < 0 ? nullptr : row,
-        (Values ? p_.out : p_.q).extent[kChannel] / kChunkSize);
+    const u32 slot = claim_together();
+    const auto start = [&](auto... policy) HRX_INLINE_LAMBDA {
+      shared_.keys[slot].template start_rows<kWaveKeys, kWidth>(
+          wave_index() * kWaveKeys, tile.own.token < 0 ? nullptr : row,
+          (Values ? p_.out : p_.q).extent[kChannel] / kChunkSize, policy...);
+    };
+    if constexpr (Shape::kPrefill) {
+      start();
+    } else {
+      start(policy_for_keys(p_, work, Shape::kHeadDim * sizeof(u16)));
+    }
     TileNote& note = shared_.notes[slot];
     if (thread_index() == 0) note.flags = flags, note.first_slot = tile.first_slot;
     if constexpr (Shape::kTakesLists && !Values) {
@@ -199,7 +221,8 @@ class Loader {
   typename Queue<Shape::kKeySlots>::Cursor key_cursor_;
   const bool leads_ = from_first_lane(wave_index()) == 0;
   u32 next_round_ = 0, works_found_ = 0;
-  bool mapped_ = false, maps_acquired_ = false;
+  KeysAhead keys_ahead_;
+  bool mapped_ = false, started_ = false;
 };
 
 }  // namespace hrx::attention::hopper

@@ -17,15 +17,33 @@ class Output {
   // Does not yet look at the softmax's values, which a product may still be adding to.
   HRX_DEVICE Output(const AttentionParams& p, const Work& work, Softmax<Shape>& softmax)
       : p_(p), work_(work), values_(softmax.values[0]) {
-    HRX_UNROLL
-    for (int slot = 0; slot < kRowSlots; ++slot) {
+    // Each step takes both rows, so that their waits overlap.
+    const auto each_slot = [](const auto& step) HRX_INLINE_LAMBDA { step(0), step(1); };
+    each_slot([&](int slot) HRX_INLINE_LAMBDA {
       const int row = Shape::row_of(lane_index(), 0, slot);
-      const SoftmaxState state = softmax.state(0, slot);
       rows_[slot] = work.row(p, row);
       stores_[slot] = row < work.rows;
-      const bool records = stores_[slot] && lane_index() % 4 == 0 && Shape::first_channel() == 0;
-      factors_[slot] = softmax.share_of_values(state, state) *
-                       emit_state<!Shape::kPrefill>(p, work, rows_[slot], state, records);
+    });
+    float sinks[kRowSlots] = {-kInfinity, -kInfinity};
+    if (p.sinks.data) {
+      with_float_reader(p.sinks.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+        each_slot([&](int slot) HRX_INLINE_LAMBDA {
+          sinks[slot] = read(locate(p.sinks, static_cast<u32>(rows_[slot].head)));
+        });
+      });
+    }
+    SoftmaxState states[kRowSlots];
+    each_slot([&](int slot) HRX_INLINE_LAMBDA { states[slot] = softmax.state(0, slot); });
+    const bool split = !Shape::kPrefill && work.split >= 0;
+    each_slot([&](int slot) HRX_INLINE_LAMBDA {
+      factors_[slot] = softmax.share_of_values(states[slot], states[slot]) *
+                       (split ? 1 : finish_row(states[slot], SoftmaxState::of_logit(sinks[slot]), nullptr));
+    });
+    if (split || HRX_RARELY(p.lse.data)) {
+      const bool records = lane_index() % 4 == 0 && Shape::first_channel() == 0;
+      each_slot([&](int slot) HRX_INLINE_LAMBDA {
+        emit_state<!Shape::kPrefill>(p, work, rows_[slot], states[slot], records && stores_[slot]);
+      });
     }
     __syncwarp();
   }
@@ -34,11 +52,7 @@ class Output {
   HRX_DEVICE void write() {
     if (!wave_any(stores_[0])) return;
     if (!Shape::kPrefill && work_.split >= 0) return store_split();
-    const u64 offsets = reinterpret_cast<u64>(p_.out.data) | p_.out.stride_bytes[kBatch] |
-                        p_.out.stride_bytes[kToken] | p_.out.stride_bytes[kHead];
-    const bool plain = !p_.gate.data && !p_.out_q8.data && p_.out.dtype == Element::dtype &&
-                       p_.out.stride_bytes[kChannel] == 2 && offsets % kChunkBytes == 0;
-    if (HRX_RARELY(!plain || !store_plain())) store_any();
+    if (HRX_RARELY(!p_.plain_out || !store_plain())) store_any();
   }
 
  private:

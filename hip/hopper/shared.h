@@ -4,6 +4,7 @@
 #include "arch/hopper.h"
 #include "arch/hopper_tensor_map.h"
 #include "attention/work.h"
+#include "hopper/relay.h"
 #include "hopper/softmax.h"
 
 namespace hrx::attention::hopper {
@@ -50,8 +51,6 @@ struct Shape : SoftmaxShape {
   static HRX_DEVICE int row_of(int lane, int, int slot) { return first_row() + accumulator_row(lane, slot); }
 };
 
-enum BarrierNumber { kLoadersBarrier = 1, kFirstTurnBarrier };
-
 // Travels with a key slot.
 struct alignas(8) TileNote {
   enum Flag : u32 {
@@ -60,6 +59,7 @@ struct alignas(8) TileNote {
     kMasked = 4,        // the mask hides or biases some score
     kAtEdge = 8,        // the window or the range's end hides some score, or the slots are a list's
   };
+  static constexpr int kRepeatsShift = 8;  // above the flags: how many of the first keys the tile before had
   u32 flags;
   int first_slot;
   u16 live[kSquadWaves];  // with a list, a bit for each slot
@@ -73,6 +73,8 @@ struct Shared {
   typename Shape::QueryTile queries[Shape::kQuerySlots];
   typename Shape::KeyTile keys[Shape::kKeySlots];
   TensorMap draft_maps[2];  // K and V
+  Choose<Shape::kOverlapped, NoShared, Relay<Shape::kKeyTiles * 4 + kRowSlots>>
+      relay;  // weights and their decay
   Queue<Shape::kQuerySlots> query_queue;
   Queue<Shape::kKeySlots> key_queue;
   TileNote notes[Shape::kKeySlots];

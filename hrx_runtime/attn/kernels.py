@@ -10,7 +10,13 @@ from .request import AttentionRequest
 MATRIX_TYPES = ("float16", "bfloat16")
 LARGEST_NARROW_HEAD = 256
 CLUSTERED_ITEMS = 40
-"""Up to this many (sequence, KV head) pairs, decode gives each a cluster; more fill the GPU by themselves."""
+"""A decode's items are its (sequence, KV head, tile of rows) triples. So few need a cluster each."""
+FILLING_ITEMS = 400
+"""So many keep a GPU evenly busy with one workgroup each."""
+SHORT_ELEMENTS = 1 << 16
+"""A head with no more in K is not worth a cluster's launch."""
+SOLO_KEYS = 8192
+"""With more, one workgroup could hold up the whole batch."""
 
 
 def is_wide(kernel: Instance) -> bool:
@@ -77,8 +83,13 @@ def hopper_decode_kernel(request: AttentionRequest, plan: Plan) -> Instance | st
         return f"takes whole head sizes of 64 or 128, not d={request.d}, dv={request.dv}"
     q_len = 1 if request.packed else request.q_len
     tiles = _native.attention_row_tiles(q_len, request.head_ratio, solo.constants["rows"], request.listed)
-    # The only choice that looks at the batch: both kernels give the same bits.
-    if request.sequences * request.kv_heads * tiles > CLUSTERED_ITEMS:
+    # The only choice that looks at the batch and the capacity: both kernels give the same bits.
+    items = request.sequences * request.kv_heads * tiles
+    if items > CLUSTERED_ITEMS and (
+        solo.constants["quantized"]  # slow to start in clusters, and so split at SOLO_KEYS
+        or request.slot_bound * request.d <= SHORT_ELEMENTS
+        or (items >= FILLING_ITEMS and request.slot_bound <= SOLO_KEYS)
+    ):
         return solo
     return plan.instance(solo.name.replace("_decode_", "_cluster_"))
 

@@ -11,17 +11,18 @@ from ..dispatch.errors import UnsupportedError
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT
-from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access
+from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access, stride_fault
 from ..dispatch.targets import Instance
-from .kernels import is_wide
+from .kernels import SOLO_KEYS, is_wide
 from .request import AttentionRequest
 
 SPLIT_KEYS = 128
 WIDE_SPLIT_KEYS = 256
 """A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
 SECTIONED_SPLIT_KEYS = 4096
-"""For a kernel that spreads a split over a cluster by itself; twice as many where the heads fill the GPU."""
+"""For a kernel that spreads a split over a cluster by itself."""
 FILLING_HEADS = 8
+"""The clusters of this many KV heads take all of the memory's bandwidth, unsplit."""
 CACHE_BYTES = {"gfx11": 2 << 20, "nvidia": 32 << 20}
 """The keys that prefill works on at a time: the smallest gfx11 L2, and less than an A100's or H100's."""
 PACKED_MERGE_TOKENS = 4
@@ -53,7 +54,10 @@ class AttentionLaunches:
         request, tile_rows = self.request, kernel.constants["rows"]
         if not self.fields:
             return
-        split_keys, split_groups = self._split_keys(kernel), kernel.constants.get("sections", 1)
+        split_bits, split_groups = (
+            (self._split_keys(kernel) - 1).bit_length(),
+            kernel.constants.get("sections", 1),
+        )
 
         def tiles(q_len: int) -> int:
             return _native.attention_row_tiles(q_len, request.head_ratio, tile_rows, request.listed)
@@ -62,7 +66,7 @@ class AttentionLaunches:
         splits: dict[int, int] = {}  # by each query count that may be split
         for q_len in range(min_q_len, longest + 1) if request.packed else [longest]:
             count = _native.attention_split_limit(
-                request.slot_bound, split_keys, tiles(q_len) * request.kv_heads * split_groups
+                request.slot_bound, split_bits, tiles(q_len) * request.kv_heads * split_groups
             )
             if count == 1 or (q_len >= PREFILL_ROWS and not request.listed):
                 break
@@ -80,21 +84,35 @@ class AttentionLaunches:
             "sequence_groups": sequence_groups,
             "groups_follow_tokens": follow_tokens,
             "heads_together": heads_together,
+            "whole_heads": sequence_groups == 1 and not request.packed,
             **divisor_fields("by_heads_together", heads_together),
             **divisor_fields("by_sequence_groups", sequence_groups),
         }
-        merge_tokens = min(longest, PACKED_MERGE_TOKENS) if request.packed else longest
         if splits:
             fields |= self._split_fields(splits)
-            fields |= {"split_keys": split_keys, "split_groups": split_groups, "merge_tokens": merge_tokens}
+            fields |= {"split_bits": split_bits, "split_groups": split_groups}
         self._launch(kernel, groups * request.kv_heads, fields)
         if splits:
-            merge = self.plan.instance(
-                "attention_merge_wide_splits" if is_wide(kernel) else "attention_merge_splits"
-            )
-            row_waves = max(ceil_div(request.dv, merge.constants["channels"]), 1)
-            waves = request.sequences * merge_tokens * request.q_heads * row_waves
-            self.plan.launch(merge, ceil_div(waves * WAVE_SIZE, merge.threads), "AttentionParams", **fields)
+            self._merge(kernel, min(longest, PACKED_MERGE_TOKENS) if request.packed else longest, fields)
+
+    def _merge(self, kernel: Instance, tokens: int, fields: dict[str, FieldValue]) -> None:
+        request = self.request
+        merge = self.plan.instance(
+            "attention_merge_wide_splits" if is_wide(kernel) else "attention_merge_splits"
+        )
+        row_waves = max(ceil_div(request.dv, merge.constants["channels"]), 1)
+        waves = request.sequences * tokens * request.q_heads * row_waves
+        self.plan.launch(
+            merge,
+            ceil_div(waves * WAVE_SIZE, merge.threads),
+            "AttentionParams",
+            **fields,
+            merge_tokens=tokens,
+            merge_row_waves=row_waves,
+            **divisor_fields("by_merge_tokens", tokens),
+            **divisor_fields("by_merge_row_waves", row_waves),
+            **divisor_fields("by_q_heads", request.q_heads),
+        )
 
     def _launch(self, kernel: Instance, items: int, fields: dict[str, FieldValue]) -> None:
         groups = items * kernel.constants.get("cluster", 1)
@@ -105,12 +123,14 @@ class AttentionLaunches:
                 )
             groups = min(items, self.plan.target.compute_units)
             maps = self.plan.temporary("tensor_maps", "uint8", ((2 * groups + 1) * TENSOR_MAP_BYTES,))
-            fields = fields | {"work_items": items, "tensor_maps": maps}
-        self.plan.launch(kernel, groups, "AttentionParams", **fields)
+            fields = fields | {"tensor_maps": maps}
+        self.plan.launch(kernel, groups, "AttentionParams", work_items=items, **fields)
 
     def _split_keys(self, kernel: Instance) -> int:
         if "sections" in kernel.constants:
-            return SECTIONED_SPLIT_KEYS * (2 if self.request.kv_heads >= FILLING_HEADS else 1)
+            if self.request.kv_heads < FILLING_HEADS:
+                return SECTIONED_SPLIT_KEYS
+            return SOLO_KEYS if kernel.constants["quantized"] else MAX_EXTENT
         return WIDE_SPLIT_KEYS if is_wide(kernel) else SPLIT_KEYS
 
     def _heads_together(self, q_len: int) -> int:
@@ -149,11 +169,14 @@ class AttentionLaunches:
             return plan.read_optional(operand, BYTE_PAIRS if in_pairs else access)
 
         indices = plan.read_optional(request.indices)
+        out = request.out and plan.write(request.out)
+        plain_out = out and out.dtype == request.q.dtype and not stride_fault(out, VECTORS)
         fields: dict[str, FieldValue] = {
             "q": plan.read(request.q, access),
             "k": cache(request.k, request.k_format),
             "v": cache(request.v, request.v_format),
-            "out": request.out and plan.write(request.out),
+            "out": out,
+            "plain_out": bool(plain_out) and not request.gate and not request.out_q8,
             "out_q8": request.out_q8 and plan.write(request.out_q8),
             "lse": request.lse,
             **divisor_fields("by_head_ratio", request.head_ratio),

@@ -87,25 +87,55 @@ def test_scores_that_keep_growing(rng, dtype, d, q_len):
 @each_16_bit_type
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("storage", ["16-bit", "q8_0"])
-@pytest.mark.parametrize("q_len", [1, 5])
-def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, storage, q_len):
-    lengths = [9000, 1, 0, 129, 1024, 2500]
+@pytest.mark.parametrize(("q_len", "longest"), [(1, 4000), (1, 8000), (5, 8000)])
+def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, storage, q_len, longest):
+    """On Hopper: with and without clusters. With two KV heads, the longer caches are split."""
+    lengths, copies = [longest, 1, 0, 129, 1024, 2500], 34
     q = normal(rng, (6, q_len, 10, d), dtype)
     (k, k_values), (v, v_values) = (
-        random_cache(rng, (6, 9000, 2, d), dtype if storage == "16-bit" else storage) for _ in "kv"
+        random_cache(rng, (6, longest, 2, d), dtype if storage == "16-bit" else storage) for _ in "kv"
     )
     options = {"causal": True, "sinks": normal(rng, 10)}
     exact, _ = attention_reference(q, k_values, v_values, kv_lens=lengths, **options)
     *pools, paging = paged(rng, (k, v), lengths, page_size=16)
-    repeated = {name: np.concatenate([array] * 8) for name, array in paging.items()}
-    out, lse = gpu.attention(np.concatenate([q] * 8), *pools, **repeated, return_lse=True, **options)
+    repeated = {name: np.concatenate([array] * copies) for name, array in paging.items()}
+    out, lse = gpu.attention(np.concatenate([q] * copies), *pools, **repeated, return_lse=True, **options)
     for index, length in enumerate(lengths):
         one = slice(index, index + 1)
         for cache in (k, v):
             cache[index, length:] = poison(cache[index, length:].shape, cache.dtype)
         alone = gpu.attention(q[one], k[one], v[one], kv_lens=[length], return_lse=True, **options)
-        assert_same_bits(alone, (out[42:][one], lse[42:][one]))
+        assert_same_bits(alone, (out[-6:][one], lse[-6:][one]))
         assert length == 0 or nmse(alone[0], exact[one]) < NMSE_BOUNDS[dtype.name]
+
+
+@each_16_bit_type
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize(("batch", "kv_len"), [(1, 20001), (7, 300)])
+def test_decode_gives_the_same_bits_to_any_out(rng, dtype, d, batch, kv_len):
+    """On Hopper, a packed `out` takes a shorter way through the kernel."""
+    q, k, v = random_qkv(rng, 2, kv_len, heads=(24, 8), d=d, batch=batch, dtype=dtype)
+    options = {"causal": True, "sinks": normal(rng, 24), "v_scale": 0.3}
+    expected = assert_accurate(gpu, q, k, v, **options)
+    spaced = np.zeros((*q.shape[:-1], 2 * d), dtype)[..., ::2]
+    assert_same_bits(gpu.attention(q, k, v, out=spaced, return_lse=True, **options), expected)
+
+
+@pytest.mark.parametrize("v_is_a_view", [True, False])
+def test_long_lists_of_wide_keys_in_pages(rng, v_is_a_view):
+    q, k, _ = random_qkv(rng, 40, 3000, heads=(70, 1), d=576, batch=2, dtype=BFLOAT16)
+    indices = rng.integers(-1, 3000, (2, 40, 1100))
+    indices[:, :, 250:390] = -1  # whole tiles are skipped
+    lengths = [3000, 1700]
+
+    def with_values(keys):
+        return keys, keys[..., :512] if v_is_a_view else keys[..., :512].copy()
+
+    expected = assert_accurate(gpu, q, *with_values(k), indices=indices, kv_lens=lengths)
+    pool, paging = paged(rng, (k,), lengths, page_size=64)
+    assert_same_bits(
+        gpu.attention(q, *with_values(pool), indices=indices, return_lse=True, **paging), expected
+    )
 
 
 @pytest.mark.parametrize(("q_len", "d"), [(1, 128), (300, 64), (300, 128), (300, 256), (1, 576)])

@@ -32,8 +32,8 @@ def plan_for(q_len, kv_len=4096, d=128, batch=1, architecture="sm_90", arrays=No
     return ATTENTION.plan(operands, tuple((OPTIONS | options).values()), target_for(architecture))
 
 
-def caches(dtype, row, v_row=None):
-    return {"k": (dtype, (1, 4096, 8, row)), "v": (dtype, (1, 4096, 8, v_row or row))}
+def caches(dtype, row, v_row=None, batch=1, keys=4096, heads=8):
+    return {"k": (dtype, (batch, keys, heads, row)), "v": (dtype, (batch, keys, heads, v_row or row))}
 
 
 @pytest.mark.parametrize(
@@ -46,9 +46,15 @@ def caches(dtype, row, v_row=None):
         ({"q_len": 500, "softcap": 30.0}, "biased_d128"),
         ({"q_len": 500, "scale": -1.0}, "biased_d128"),
         ({"q_len": 500, "arrays": {"mask": ("bool", (500, 4096))}}, "biased_d128"),
-        ({"q_len": 1, "batch": 5}, "cluster_d128"),
-        ({"q_len": 1, "batch": 6}, "decode_d128"),
+        ({"q_len": 1, "kv_len": 512, "batch": 5}, "cluster_d128"),
+        ({"q_len": 1, "kv_len": 512, "batch": 6}, "decode_d128"),
+        ({"q_len": 1, "kv_len": 513, "batch": 6}, "cluster_d128"),
+        ({"q_len": 1, "batch": 6, "window_size": (127, 0)}, "decode_d128"),
+        ({"q_len": 1, "batch": 49}, "cluster_d128"),
+        ({"q_len": 1, "kv_len": 8192, "batch": 50}, "decode_d128"),
+        ({"q_len": 1, "kv_len": 8193, "batch": 50}, "cluster_d128"),
         ({"q_len": 1, "arrays": caches("uint8", 136)}, "cluster_q8_d128"),
+        ({"q_len": 1, "batch": 6, "arrays": caches("uint8", 136, batch=6)}, "decode_q8_d128"),
         ({"q_len": 1, "d": 320}, "wide"),
         ({"q_len": 1, "d": 320, "softcap": 30.0}, "masked_wide"),
     ],
@@ -73,6 +79,35 @@ def test_declined(call, matcher, reason):
     plan = plan_for(**call)
     assert reason in plan.declined[f"attention_hopper_{matcher}"]
     assert not any("hopper" in kernel or "general" in kernel for kernel in plan.kernels)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "splits"),
+    [
+        (caches("bfloat16", 128, keys=1 << 20), False),
+        (caches("bfloat16", 128, keys=4096, heads=4), False),
+        (caches("bfloat16", 128, keys=4097, heads=4), True),
+        (caches("uint8", 136, keys=8192), False),
+        (caches("uint8", 136, keys=8193), True),
+    ],
+)
+def test_a_decode_is_split_only_for_few_heads_or_where_one_workgroup_may_take_it(arrays, splits):
+    assert ("attention_merge_splits" in plan_for(1, arrays=arrays).kernels) == splits
+
+
+@pytest.mark.parametrize(
+    ("arrays", "q_len", "whole_heads", "plain_out"),
+    [
+        ({}, 2, True, True),
+        ({}, 3, False, True),
+        (caches("bfloat16", 128, keys=4097, heads=4), 1, False, True),
+        ({"gate": ("bfloat16", (1, 1, 64, 128))}, 1, True, False),
+        ({"out_q8": ("uint8", (1, 1, 64, 144))}, 1, True, False),
+    ],
+)
+def test_the_short_way_through_decode_is_only_for_plain_calls(arrays, q_len, whole_heads, plain_out):
+    fields = plan_for(q_len, arrays=arrays).steps[0].fields
+    assert (fields["whole_heads"], fields["plain_out"]) == (whole_heads, plain_out)
 
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_100", "gfx1100"])
