@@ -22,11 +22,18 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--simulator", help="the absolute path of another build of simulator.so")
+    parser.addoption("--gpu-shard", metavar="I/N", help="only every Nth test that needs a GPU, from the Ith")
 
 
 def pytest_configure(config):
     if path := config.getoption("--simulator"):
         targets.SIMULATOR = replace(targets.SIMULATOR, images=path)
+
+
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("--gpu-shard"):
+        first, step = map(int, shard.split("/"))
+        items[:] = [item for item in items if needs_gpu.mark in item.iter_markers()][first::step]
 
 
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=needs_gpu)], scope="session")

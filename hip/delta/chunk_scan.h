@@ -7,7 +7,7 @@
 // The scan may start while the solve is running. Only the stagers wait for it, before they read a record.
 #pragma once
 
-#include "arch/delta_roles.h"
+#include "arch/roles.h"
 #include "delta/chunk_state.h"
 
 namespace hrx::delta {

@@ -4,7 +4,7 @@
 // all lanes. The order of the sums depends on the number of waves, not on `columns`.
 #pragma once
 
-#include "arch/delta_roles.h"
+#include "arch/roles.h"
 #include "common/elements.h"
 
 namespace hrx::delta {

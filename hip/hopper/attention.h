@@ -38,7 +38,7 @@ class Attention {
       }
       __syncwarp();
       take_registers_to<Config::registers>();
-      meet_at(kStartBarrier, kThreads);
+      barrier_across_roles();
       Attention(p, shared).attend_to_items();
     }
   }
@@ -56,9 +56,6 @@ class Attention {
 
   HRX_DEVICE void attend_to_items() {
     if (squad_ == Shape::kSquads - 1) end_turn();
-    if constexpr (!Shape::kOverlapped) {
-      if (squad_ == 1) shared_.relay.open();
-    }
     HRX_NO_UNROLL
     for (u32 work_slot = 0;; work_slot = (work_slot + 1) % Shared::kWorkSlots) {
       query_slot_ = shared_.query_queue.receive(query_cursor_);
@@ -78,9 +75,6 @@ class Attention {
       __syncwarp();
     }
     if (squad_ == 0) await_turn();
-    if constexpr (!Shape::kOverlapped) {
-      if (squad_ == 0) shared_.relay.close();
-    }
     __syncwarp();  // without these, the compiler cannot tell that a wave stays together
   }
 

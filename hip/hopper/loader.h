@@ -3,6 +3,7 @@
 // As in attention/key_walk.h, a tile that no row sees is skipped, and a key that no row sees is never read.
 #pragma once
 
+#include "arch/roles.h"
 #include "attention/scores.h"
 #include "hopper/cache_policy.h"
 #include "hopper/keys_ahead.h"
@@ -31,7 +32,8 @@ class Loader {
       Work& work = shared_.works[work_slot];
       if (leads_) works_found_ = (works_found_ ? works_found_ : find_works(work_slot)) - 1;
       __syncwarp();
-      meet_at(started_ ? kLoadersBarrier : kStartBarrier, started_ ? kSquadThreads : Shape::kThreads);
+      if (!started_) barrier_across_roles();  // the queues are set up
+      meet_at(kLoadersBarrier, kSquadThreads);
       const u32 slot = shared_.query_queue.claim(query_cursor_);
       const bool ends = from_first_lane(work.rows) == 0;
       if constexpr (kUsesMaps) {

@@ -1,0 +1,8 @@
+// The numbers of a workgroup's partial barriers.
+#pragma once
+
+namespace hrx::attention::hopper {
+
+enum BarrierNumber { kLoadersBarrier = 1, kRelayBarrier, kFirstTurnBarrier };
+
+}  // namespace hrx::attention::hopper
