@@ -133,8 +133,8 @@ class Queue {
 
 // For what travels with a slot: the lane that will release it reads it, so the two are ordered in one thread.
 template <class T>
-HRX_DEVICE T read_in_first_lane(const T& value) {
-  return __shfl_sync(kAllLanes, lane_index() == 0 ? value : T{}, 0);
+HRX_DEVICE auto read_in_first_lane(const T& value) {
+  return __shfl_sync(kAllLanes, lane_index() == 0 ? value : 0, 0);
 }
 
 // Lane i of each four adjacent lanes ends with what they all held at index i.

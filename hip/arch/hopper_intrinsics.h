@@ -86,6 +86,15 @@ struct Gate {
 // wgmma and the copy engine see shared memory through another path than ordinary accesses and copy_async.
 HRX_DEVICE void order_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// ptxas moves no instruction across a branch, and keeps one that skips a loop. This loop ends at once.
+HRX_DEVICE void split_schedule(bool rare_condition) {
+  if (HRX_RARELY(rare_condition)) {
+    asm volatile(
+        "{.reg .pred p; .reg .u32 t; again: mov.u32 t, %clock; setp.eq.u32 p, t, 0; @p bra.uni again;}" ::
+            : "memory");
+  }
+}
+
 // All 32 for any larger count.
 HRX_DEVICE u32 low_bits(u32 count) { return __funnelshift_lc(~0u, 0, count); }
 

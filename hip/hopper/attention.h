@@ -106,13 +106,9 @@ class Attention {
         finish_scores<1>(scores, work, keys);
         const auto decay = softmax.weigh(scores);
         hold(scores[0]);
-        // Waiting inside the branch keeps the compiler from moving the wait ahead of the exponentials.
-        if (HRX_RARELY(decay.due)) {
-          wait_for_products<0>();
-          hold(softmax.values[0]);
-          softmax.rescale(decay);
-        }
+        split_schedule(decay.due);  // or the compiler moves the wait ahead of the exponentials
         finish_values(softmax, values);
+        softmax.rescale(decay);
         narrow_weights(scores, weights);
       }
     }
@@ -128,7 +124,7 @@ class Attention {
       struct {
         Weights weights;
         float decay[kRowSlots];
-      } weighed;
+      } weighed = {};
       if (squad_ == 0) {
         Scores scores;
         start_scores(scores, keys);
@@ -136,11 +132,10 @@ class Attention {
         const auto decay = softmax.weigh(scores);
         weighed.decay[0] = decay.factors[0], weighed.decay[1] = decay.factors[1];
         narrow_weights(scores, weighed.weights);
-        shared_.relay.send(weighed);
-      } else {
-        if constexpr (!Shape::kValuesInKeys) release(keys);
-        shared_.relay.receive(weighed);
+      } else if constexpr (!Shape::kValuesInKeys) {
+        release(keys);
       }
+      shared_.relay.pass(weighed, squad_ == 0);
       const float (&decay)[kRowSlots] = weighed.decay;
       softmax.rescale({wave_any(decay[0] != 1 || decay[1] != 1), {decay[0], decay[1]}});
       const Slot values = Shape::kValuesInKeys ? keys : receive();
@@ -152,7 +147,7 @@ class Attention {
       float max, lane_sum;
     } rows[kRowSlots] = {{softmax.max[0][0], softmax.lane_sum[0][0]},
                          {softmax.max[0][1], softmax.lane_sum[0][1]}};
-    squad_ == 0 ? shared_.relay.send(rows) : shared_.relay.receive(rows);
+    shared_.relay.pass(rows, squad_ == 0);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot)
       softmax.max[0][slot] = rows[slot].max, softmax.lane_sum[0][slot] = rows[slot].lane_sum;
@@ -232,7 +227,7 @@ class Attention {
         if (HRX_RARELY(slot.flags & TileNote::kMasked)) apply_mask(scores, work, first_slot);
       }
       if (listed) {
-        const u64 live = read_in_first_lane(at<u64>(reinterpret_cast<const char*>(note.live)));
+        const u64 live = read_in_first_lane(*reinterpret_cast<const volatile u64*>(note.live));
         if (~live) ScoreTile<Shape, true>{scores}.hide_dead_slots(live);
       } else if (!Shape::kBiased || windowed) {
         keep_visible(scores, visible);

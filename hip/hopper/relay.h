@@ -10,35 +10,26 @@ namespace hrx::attention::hopper {
 template <int Words>
 class Relay {
  public:
+  // Both squads call this from one place, as an aligned barrier asks.
   template <class T>
-  HRX_DEVICE void send(const T& message) {
-    const Pairs<T> pairs = bit_cast<Pairs<T>>(message);
-    meet();  // the last message has been read
-    HRX_UNROLL
-    for (int i = 0; i < Pairs<T>::kCount; ++i) pairs_[i][thread_index() % kSquadThreads] = pairs.value[i];
-    meet();
-  }
-
-  template <class T>
-  HRX_DEVICE void receive(T& message) const {
-    Pairs<T> pairs;
-    meet();
-    meet();
-    HRX_UNROLL
-    for (int i = 0; i < Pairs<T>::kCount; ++i) pairs.value[i] = pairs_[i][thread_index() % kSquadThreads];
-    memcpy(&message, &pairs, sizeof(T));
+  HRX_DEVICE void pass(T& message, bool sends) {
+    u64 pairs[sizeof(T) / sizeof(u64)];
+    static_assert(sizeof(pairs) == sizeof(T) && sizeof(T) <= Words * sizeof(u32));
+    meet_at(kRelayBarrier, 2 * kSquadThreads);  // the last message has been read
+    if (sends) {
+      memcpy(pairs, &message, sizeof(T));
+      HRX_UNROLL
+      for (u32 i = 0; i < sizeof(T) / sizeof(u64); ++i) pairs_[i][thread_index() % kSquadThreads] = pairs[i];
+    }
+    meet_at(kRelayBarrier, 2 * kSquadThreads);
+    if (!sends) {
+      HRX_UNROLL
+      for (u32 i = 0; i < sizeof(T) / sizeof(u64); ++i) pairs[i] = pairs_[i][thread_index() % kSquadThreads];
+      memcpy(&message, pairs, sizeof(T));
+    }
   }
 
  private:
-  template <class T>
-  struct Pairs {
-    static constexpr int kCount = sizeof(T) / sizeof(u64);
-    static_assert(2 * kCount <= Words);
-    u64 value[kCount];
-  };
-
-  static HRX_DEVICE void meet() { meet_at(kRelayBarrier, 2 * kSquadThreads); }
-
   u64 pairs_[Words / 2][kSquadThreads];
 };
 
