@@ -1,7 +1,7 @@
 """Which attention kernel takes a request.
 
 The choice follows from one sequence's lengths, heads and types, never from the batch, the cache's capacity
-or its layout. That keeps a sequence's bits its own.
+or its layout, except between kernels that give the same bits. That keeps a sequence's bits its own.
 """
 
 from collections.abc import Callable
