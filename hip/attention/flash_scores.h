@@ -133,9 +133,8 @@ struct ScoreTile {
     const int lane = pinned(lane_index());
     for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
       const int token = work.row(p, Shape::row_of(lane, tile, slot)).token;
-      const KeyRange window = work.sequence.window(p, token, token);
-      const KeyRange in_tile = {window.begin - first_key,
-                                lesser(window.end, work.slots.range.end) - first_key};
+      const KeyRange seen = work.seen_by_all(p, token, token);
+      const KeyRange in_tile = {seen.begin - first_key, seen.end - first_key};
       for_each_in_row(scores[tile], lane, slot, [&](float& score, int key) HRX_INLINE_LAMBDA {
         score = in_tile.contains(key) ? score : kHidden;
         // Or all the comparisons come first, and each holds a scalar register.

@@ -83,11 +83,12 @@ struct MergeSplits {
     SoftmaxState& whole = merged.state;
     HRX_UNROLL
     for (int i = 0; i < kInFlight; ++i) whole.max = max_number(whole.max, parts[i].state.max);
-    whole.max = across_splits(whole.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
+    whole.max = across_lanes<kWaveRuns>(whole.max,
+                                        [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
     const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
     HRX_UNROLL
     for (int i = 0; i < kInFlight; ++i) whole.sum += parts[i].state.sum_at(whole.max);
-    whole.sum = across_splits(whole.sum, add);
+    whole.sum = across_lanes<kWaveRuns>(whole.sum, add);
     HRX_UNROLL
     for (int split = 0; split < kInFlight; ++split) {
       const PartialRun& part = parts[split];
@@ -97,14 +98,8 @@ struct MergeSplits {
         merged.mean.value[i] = fused(part.mean.value[i], share, merged.mean.value[i]);
     }
     HRX_UNROLL
-    for (float& x : merged.mean.value) x = across_splits(x, add);
+    for (float& x : merged.mean.value) x = across_lanes<kWaveRuns>(x, add);
     return merged;
-  }
-
-  template <int Mask = kWaveRuns, class Join>
-  static HRX_DEVICE float across_splits(float x, const Join& join) {
-    if constexpr (Mask < kWaveSize) x = across_splits<2 * Mask>(join(x, lane_xor<Mask>(x)), join);
-    return x;
   }
 };
 

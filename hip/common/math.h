@@ -45,4 +45,11 @@ HRX_DEVICE float lanes_sum(float x) {
   return x;
 }
 
+// Over the lanes of a wave that lie a multiple of `Stride` apart; all of them get the result.
+template <int Stride, class Join>
+HRX_DEVICE float across_lanes(float x, const Join& join) {
+  if constexpr (Stride < kWaveSize) x = across_lanes<2 * Stride>(join(x, lane_xor<Stride>(x)), join);
+  return x;
+}
+
 }  // namespace hrx

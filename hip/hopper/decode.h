@@ -1,5 +1,5 @@
 // Decode on Hopper, for keys under a window alone: short code, no barrier in the loop, and a second launch
-// only for a long sequence with few heads.
+// only for a long sequence with few heads or a q8_0 cache.
 //
 // An item's keys are cut into kSections sections, whose tiles are dealt to a workgroup's waves. Each wave
 // makes a partial result of each section. Either each section goes to one workgroup of a cluster, or one
@@ -69,7 +69,7 @@ class Decode {
     if (rank >= members) return;
 
     Decode wave(p, work);
-    wave.attend(shared.waves[wave_index()].stages, section_keys);
+    wave.attend(shared.waves[wave_index()].stages, rank, section_keys);
     wave.deposit(shared.waves[wave_index()].partial);
     if constexpr (kClustered) {
       leave_for_cluster();
@@ -119,11 +119,11 @@ class Decode {
     if (p_.sinks.data) prefetch(locate(p_.sinks, work_.row(p_, lane_index()).head));
   }
 
-  HRX_DEVICE void attend(Stage (&stages)[kStages], u32 section_keys) {
+  HRX_DEVICE void attend(Stage (&stages)[kStages], u32 rank, u32 section_keys) {
     KeyRange range = work_.slots.range;
     const KeyRange inside = work_.seen_by_all(p_, work_.first_token, work_.last_token);
     if constexpr (kClustered) {
-      range.begin += static_cast<u32>(group_index()) % kSections * section_keys;
+      range.begin += rank * section_keys;
       range.end = lesser<int>(range.end, range.begin + section_keys);
     }
 

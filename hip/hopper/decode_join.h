@@ -95,17 +95,14 @@ class BlockJoin {
 
   // From sums to means.
   HRX_DEVICE void join_waves() {
-    const auto over_waves = [](float x, const auto& join) HRX_INLINE_LAMBDA {
-      x = join(x, lane_xor<kQuarter>(x));
-      return join(x, lane_xor<2 * kQuarter>(x));
-    };
     const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
     const SoftmaxState part = state_;
-    state_.max = over_waves(part.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
-    state_.sum = over_waves(part.sum_at(state_.max), add);
+    state_.max =
+        across_lanes<kQuarter>(part.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
+    state_.sum = across_lanes<kQuarter>(part.sum_at(state_.max), add);
     const float share = Softmax<Shape>::share_of_values(part, state_);
     HRX_UNROLL
-    for (float& x : values_.value) x = over_waves(share == 0 ? 0 : x * share, add);
+    for (float& x : values_.value) x = across_lanes<kQuarter>(share == 0 ? 0 : x * share, add);
   }
 
   // store_result's bits.

@@ -54,10 +54,8 @@ class AttentionLaunches:
         request, tile_rows = self.request, kernel.constants["rows"]
         if not self.fields:
             return
-        split_bits, split_groups = (
-            (self._split_keys(kernel) - 1).bit_length(),
-            kernel.constants.get("sections", 1),
-        )
+        split_bits = (self._split_keys(kernel) - 1).bit_length()
+        split_groups = kernel.constants.get("sections", 1)
 
         def tiles(q_len: int) -> int:
             return _native.attention_row_tiles(q_len, request.head_ratio, tile_rows, request.listed)
