@@ -87,7 +87,7 @@ def test_scores_that_keep_growing(rng, dtype, d, q_len):
 @each_16_bit_type
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize("storage", ["16-bit", "q8_0"])
-@pytest.mark.parametrize(("q_len", "longest"), [(1, 4000), (1, 8000), (5, 8000)])
+@pytest.mark.parametrize(("q_len", "longest"), [(1, 4000), (1, 8000), (5, 8000), (1, 9000), (5, 9000)])
 def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, storage, q_len, longest):
     """On Hopper: with and without clusters. With two KV heads, the longer caches are split."""
     lengths, copies = [longest, 1, 0, 129, 1024, 2500], 34
