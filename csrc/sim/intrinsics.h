@@ -1,6 +1,8 @@
 // hip/arch/rdna_intrinsics.h, on the CPU. That file says what each of these is for.
 #pragma once
 
+#include <bit>
+
 #include "common/tensor.h"
 #include "sim/counters.h"
 #include "sim/float16.h"
@@ -28,6 +30,8 @@ using std::bit_cast;
 inline int thread_index() { return sim::position.thread; }
 inline int group_index() { return sim::position.group; }
 inline void barrier(int site = __builtin_LINE()) { sim::wait_at_barrier(site); }
+
+inline int count_bits(u32 bits) { return std::popcount(bits); }
 
 inline u32 ballot(bool condition) {
   u32 vote = condition;

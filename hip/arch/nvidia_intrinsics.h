@@ -60,6 +60,7 @@ HRX_DEVICE void wait_for_previous_kernel() {
 }
 
 HRX_DEVICE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
+HRX_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 HRX_DEVICE int wave_uniform(int value) { return value; }
 
 // Keeps what is computed from `value` from being hoisted out of a rare branch into long-lived registers.

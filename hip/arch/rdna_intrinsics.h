@@ -44,6 +44,7 @@ HRX_DEVICE void barrier() {
 HRX_DEVICE void drain_lds_loads() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local"); }
 
 HRX_DEVICE u32 ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+HRX_DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
 
 // Moves a value that all lanes share into a scalar register.
 HRX_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }

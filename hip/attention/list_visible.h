@@ -72,12 +72,6 @@ struct ListVisible {
     });
     return bits;
   }
-
-  static HRX_DEVICE int count_bits(u32 bits) {
-    bits -= bits >> 1 & 0x55555555;
-    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333);
-    return ((bits + (bits >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24;
-  }
 };
 
 }  // namespace hrx::attention

@@ -111,8 +111,7 @@ struct MergeParts {
   static constexpr int kThreads = Config::threads;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
-    const GridItem item =
-        find_item(global_thread_index<kThreads>(), p.out, ceil_div(p.out.extent[kChannel], kChunkSize));
+    const GridItem item = find_run<kThreads>(p.out);
     if (!item.in_range) return;
     const int channel = item.item * kChunkSize;
     PartialRun merged = PartialRun::none();
@@ -140,8 +139,7 @@ struct SinkRescale {
   static constexpr int kThreads = Config::threads;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
-    const GridItem item =
-        find_item(global_thread_index<kThreads>(), p.out, ceil_div(p.out.extent[kChannel], kChunkSize));
+    const GridItem item = find_run<kThreads>(p.out);
     if (!item.in_range) return;
     const int channel = item.item * kChunkSize;
     const SoftmaxState state = SoftmaxState::of_logit(load_float(p.lse, item.batch, item.token, item.head));

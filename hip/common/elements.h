@@ -47,9 +47,9 @@ HRX_DEVICE float load_float(const char* address, DType dtype) {
 template <class Body>
 HRX_DEVICE void with_float_reader(DType dtype, const Body& body) {
   if (dtype == DType::float32) {
-    body([](const char* address) HRX_INLINE_LAMBDA { return at<float>(address); });
+    body([](const char* address) HRX_INLINE_LAMBDA { return load_float(address, DType::float32); });
   } else if (dtype == DType::float64) {
-    body([](const char* address) HRX_INLINE_LAMBDA { return narrow_double(at<double>(address)); });
+    body([](const char* address) HRX_INLINE_LAMBDA { return load_float(address, DType::float64); });
   } else {
     body([dtype](const char* address) HRX_INLINE_LAMBDA { return widen(at<u16>(address), dtype); });
   }
@@ -185,6 +185,12 @@ HRX_DEVICE GridItem find_item(u32 index, const Tensor<4>& shape, u32 items_per_r
 template <int Threads>
 HRX_DEVICE u32 global_thread_index() {
   return static_cast<u32>(group_index()) * Threads + thread_index();
+}
+
+// Where each thread takes one run of one row.
+template <int Threads>
+HRX_DEVICE GridItem find_run(const Tensor<4>& rows) {
+  return find_item(global_thread_index<Threads>(), rows, ceil_div(rows.extent[kChannel], kChunkSize));
 }
 
 struct NoShared {};

@@ -13,8 +13,7 @@ struct GateAndQ8 {
   static constexpr int kThreads = Config::threads;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
-    const GridItem item =
-        find_item(global_thread_index<kThreads>(), p.x, ceil_div(p.x.extent[kChannel], kChunkSize));
+    const GridItem item = find_run<kThreads>(p.x);
     const auto row = [&](const Tensor<4>& tensor)
                          HRX_INLINE_LAMBDA { return locate(tensor, item.batch, item.token, item.head); };
     const int channel = item.item * kChunkSize;

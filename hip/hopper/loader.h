@@ -70,9 +70,9 @@ class Loader {
                             : Work{};
       const u32 found = ballot(work.rows > 0);
       if (work.rows > 0)
-        shared_.works[(first_slot + __popc(found & low_bits(lane_index()))) % Shared<Shape>::kWorkSlots] =
+        shared_.works[(first_slot + count_bits(found & low_bits(lane_index()))) % Shared<Shape>::kWorkSlots] =
             work;
-      if (found) return __popc(found);
+      if (found) return count_bits(found);
     }
     if (lane_index() == 0) shared_.works[first_slot].rows = 0;
     return 1;

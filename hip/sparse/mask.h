@@ -7,11 +7,6 @@
 
 namespace hrx::sparse {
 
-template <int Threads>
-HRX_DEVICE GridItem find_run(const Tensor<4>& rows) {
-  return find_item(global_thread_index<Threads>(), rows, ceil_div(rows.extent[kChannel], kChunkSize));
-}
-
 template <class Config>
 struct ClearMask {
   using Params = IndexMaskParams;
