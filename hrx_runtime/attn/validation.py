@@ -126,8 +126,7 @@ def _window_sides(window_size: object, causal: bool) -> tuple[int, int]:
 def _visible_bound(max_visible: object, operands: Operands) -> int | None:
     if max_visible is None:
         return None
-    if not check.is_integer(max_visible):
-        raise TypeError(f"max_visible is {max_visible!r}; an integer is wanted")
+    check.integer("max_visible", max_visible)
     bound = int(check.real("max_visible", max_visible, at_least=0))
     if not operands.get("mask"):
         raise ValueError(f"max_visible is {bound} and mask is None; it bounds the keys that a mask shows")

@@ -4,7 +4,6 @@ import math
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
 
 from ..dispatch import validation as check
 from ..dispatch.operand import Operand
@@ -49,10 +48,8 @@ class RopeRequest:
     rotation: Rotation
 
 
-def _pairs(rotary_dim: Any, d: int) -> int:
-    if not (rotary_dim is None or check.is_integer(rotary_dim)):
-        raise TypeError(f"rotary_dim is {rotary_dim!r}; an integer is wanted")
-    channels = d if rotary_dim is None else int(rotary_dim)
+def _pairs(rotary_dim: object, d: int) -> int:
+    channels = d if rotary_dim is None else check.integer("rotary_dim", rotary_dim)
     if channels % 2 or not 2 <= channels <= d:
         was = f"None and x has d={d}" if rotary_dim is None else channels
         raise ValueError(f"rotary_dim is {was}; an even number from 2 to d={d} is wanted")

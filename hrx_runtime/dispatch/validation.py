@@ -74,6 +74,12 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def integer(name: str, value: Any) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} is {value!r}; an integer is wanted")
+    return int(value)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}; True or False is wanted")

@@ -24,14 +24,13 @@ class Horizon:
         return vars(self) | {"kv_lens": plan.read_optional(self.kv_lens)}
 
 
-def count(name: str, value: Any, *, at_least: int) -> int:
-    if not check.is_integer(value):
-        raise TypeError(f"{name} is {value!r}; an integer is wanted")
-    if value < at_least:
+def count(name: str, value: object, *, at_least: int) -> int:
+    number = check.integer(name, value)
+    if number < at_least:
         raise ValueError(f"{name} is {value}; at least {at_least} is wanted")
-    if value > MAX_EXTENT:
+    if number > MAX_EXTENT:
         raise UnsupportedError(f"{name} is {value}; it is limited to {MAX_EXTENT}")
-    return int(value)
+    return number
 
 
 def validate_horizon(
