@@ -18,12 +18,13 @@ HRX_DECLARE_LAYOUT(AttentionParams, HRX_MEMBER(q), HRX_MEMBER(k), HRX_MEMBER(v),
                    HRX_MEMBER(v_format), HRX_MEMBER(window_left), HRX_MEMBER(window_right),
                    HRX_MEMBER(sequences), HRX_MEMBER(head_ratio), HRX_MEMBER(by_head_ratio),
                    HRX_MEMBER(by_kv_heads), HRX_MEMBER(by_heads_together), HRX_MEMBER(by_sequence_groups),
-                   HRX_MEMBER(split_groups), HRX_MEMBER(whole_heads), HRX_MEMBER(plain_out),
-                   HRX_MEMBER(merge_row_waves), HRX_MEMBER(by_q_heads), HRX_MEMBER(by_merge_tokens),
-                   HRX_MEMBER(by_merge_row_waves), HRX_MEMBER(tile_rows), HRX_MEMBER(min_q_len),
-                   HRX_MEMBER(max_q_len), HRX_MEMBER(sequence_groups), HRX_MEMBER(groups_follow_tokens),
-                   HRX_MEMBER(heads_together), HRX_MEMBER(split_bits), HRX_MEMBER(token_slots),
-                   HRX_MEMBER(merge_tokens), HRX_MEMBER(work_items), HRX_MEMBER(tensor_maps));
+                   HRX_MEMBER(split_groups), HRX_MEMBER(short_splits), HRX_MEMBER(whole_heads),
+                   HRX_MEMBER(plain_out), HRX_MEMBER(merge_row_waves), HRX_MEMBER(by_q_heads),
+                   HRX_MEMBER(by_merge_tokens), HRX_MEMBER(by_merge_row_waves), HRX_MEMBER(tile_rows),
+                   HRX_MEMBER(min_q_len), HRX_MEMBER(max_q_len), HRX_MEMBER(sequence_groups),
+                   HRX_MEMBER(groups_follow_tokens), HRX_MEMBER(heads_together), HRX_MEMBER(split_bits),
+                   HRX_MEMBER(token_slots), HRX_MEMBER(merge_tokens), HRX_MEMBER(work_items),
+                   HRX_MEMBER(tensor_maps));
 HRX_DECLARE_LAYOUT(MergeParams, HRX_MEMBER(outs), HRX_MEMBER(lses), HRX_MEMBER(sinks), HRX_MEMBER(out),
                    HRX_MEMBER(lse), HRX_MEMBER(stacks));
 HRX_DECLARE_LAYOUT(SinkRescaleParams, HRX_MEMBER(out), HRX_MEMBER(lse), HRX_MEMBER(sinks));

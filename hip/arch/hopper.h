@@ -36,10 +36,12 @@ struct alignas(1024) PanelTile {
     return panels[first_column / kPanelColumns].right_operand(first_row, first_column % kPanelColumns);
   }
 
-  // The low word of wgmma's description: panel stride and address, in 16 bytes. Not for a cluster, whose
-  // addresses carry a rank. Add offset() to it for a
-  // part.
-  HRX_DEVICE u32 descriptor() const { return (kPanelBytes / 16 << 16) + shared_address(this) / 16; }
+  // The low word of wgmma's description: panel stride and address, in 16 bytes. Add offset() for a part.
+  HRX_DEVICE u32 descriptor() const {
+    // In a cluster, an address carries the workgroup's rank above its 24 bits.
+    const u32 address = kInClusters ? shared_address(this) % (1 << 24) : shared_address(this);
+    return (kPanelBytes / 16 << 16) + address / 16;
+  }
   static HRX_DEVICE constexpr u32 offset(u32 row, u32 column) {
     return (column / kPanelColumns * kPanelBytes + row * kRowBytes + column % kPanelColumns * 2) / 16;
   }

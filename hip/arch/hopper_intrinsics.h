@@ -7,6 +7,12 @@
 
 namespace hrx {
 
+#ifdef HRX_CLUSTERS
+constexpr bool kInClusters = true;
+#else
+constexpr bool kInClusters = false;
+#endif
+
 constexpr int kSquadWaves = 4;  // NVIDIA's "warpgroup": the adjacent waves that issue one wgmma
 constexpr int kSquadThreads = kSquadWaves * kWaveSize;
 

@@ -81,6 +81,15 @@ HRX_DEVICE void store_result(const AttentionParams& p, const Sequence& sequence,
   }
 }
 
+// store_result's bits for four channels, given `plain_out`.
+template <class Element>
+HRX_DEVICE u64 pack_plain_result(const AttentionParams& p, const float* means) {
+  const auto result = [&](int i) HRX_INLINE_LAMBDA {
+    return keep_representable(fused(means[i], p.v_scale, 0), Element::dtype);
+  };
+  return pack_pair<Element>(result(0), result(1)) | u64{pack_pair<Element>(result(2), result(3))} << 32;
+}
+
 // A workgroup's state goes to the final LSE or, if it saw one split of several, to the merge.
 // Returns the factor for the row's mean. Of several threads that hold the row, one `records`.
 template <bool MaySplit = true>

@@ -5,6 +5,32 @@
 
 namespace hrx::attention {
 
+// A wave holds `WaveRuns` runs of one row. Lanes that far apart have different splits of the same run.
+template <int WaveRuns, int Count>
+HRX_DEVICE PartialRun join_splits(const PartialRun (&parts)[Count]) {
+  PartialRun merged = PartialRun::none();
+  SoftmaxState& whole = merged.state;
+  HRX_UNROLL
+  for (int i = 0; i < Count; ++i) whole.max = max_number(whole.max, parts[i].state.max);
+  whole.max =
+      across_lanes<WaveRuns>(whole.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
+  const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
+  HRX_UNROLL
+  for (int i = 0; i < Count; ++i) whole.sum += parts[i].state.sum_at(whole.max);
+  whole.sum = across_lanes<WaveRuns>(whole.sum, add);
+  HRX_UNROLL
+  for (int split = 0; split < Count; ++split) {
+    const PartialRun& part = parts[split];
+    const float share = part.state.share_of(whole);
+    HRX_UNROLL
+    for (int i = 0; i < kChunkSize; ++i)
+      merged.mean.value[i] = fused(part.mean.value[i], share, merged.mean.value[i]);
+  }
+  HRX_UNROLL
+  for (float& x : merged.mean.value) x = across_lanes<WaveRuns>(x, add);
+  return merged;
+}
+
 // Joins the splits of a decode. A wave takes 32 channels of one row; its lanes read eight splits side by
 // side, so a short merge waits for memory once.
 template <class Config>
@@ -71,7 +97,6 @@ struct MergeSplits {
 
   static HRX_DEVICE PartialRun merge_some(SplitArray states, SplitArray means, int first, int count) {
     PartialRun parts[kInFlight];
-    PartialRun merged = PartialRun::none();
     HRX_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int split = first + i * kSplitLanes + lane_index() / kWaveRuns;
@@ -80,26 +105,7 @@ struct MergeSplits {
       parts[i].state = at<SoftmaxState>(states.data + split * states.split_stride_bytes);
       if (means.data) parts[i].mean = load_aligned_floats(means.data + split * means.split_stride_bytes);
     }
-    SoftmaxState& whole = merged.state;
-    HRX_UNROLL
-    for (int i = 0; i < kInFlight; ++i) whole.max = max_number(whole.max, parts[i].state.max);
-    whole.max = across_lanes<kWaveRuns>(whole.max,
-                                        [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
-    const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
-    HRX_UNROLL
-    for (int i = 0; i < kInFlight; ++i) whole.sum += parts[i].state.sum_at(whole.max);
-    whole.sum = across_lanes<kWaveRuns>(whole.sum, add);
-    HRX_UNROLL
-    for (int split = 0; split < kInFlight; ++split) {
-      const PartialRun& part = parts[split];
-      const float share = part.state.share_of(whole);
-      HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i)
-        merged.mean.value[i] = fused(part.mean.value[i], share, merged.mean.value[i]);
-    }
-    HRX_UNROLL
-    for (float& x : merged.mean.value) x = across_lanes<kWaveRuns>(x, add);
-    return merged;
+    return join_splits<kWaveRuns>(parts);
   }
 };
 

@@ -68,6 +68,7 @@ struct AttentionParams {
   int merge_row_waves;  // that share one of the merge's rows
   Divisor by_heads_together, by_sequence_groups, by_q_heads, by_merge_tokens, by_merge_row_waves;
   int split_groups;       // workgroups that may share one split
+  int short_splits;       // the most that a sequence takes; past them, its splits grow longer
   Tensor<1> tensor_maps;  // bytes: room to align two maps for each workgroup
 };
 
@@ -98,12 +99,11 @@ HRX_HOST_OR_DEVICE int row_tiles(int q_len, int head_ratio, int tile_rows, bool 
 // falls as `keys` grows, so the planner sizes the grid with the cache's capacity. Short sequences take
 // short splits, for latency; long ones take longer splits, so that partial results stay small beside the
 // keys, and stop once they fill a large GPU by themselves.
-HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_bits, u32 groups) {
-  constexpr u32 kShortSplits = 8, kMostSplits = 64, kFillingGroups = 256;
-  const u32 short_splits = (keys + (1 << split_bits) - 1) >> split_bits, long_splits = (short_splits + 1) / 2;
-  u32 splits = short_splits <= kShortSplits ? short_splits
-               : long_splits < kShortSplits ? kShortSplits
-                                            : long_splits;
+HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_bits, u32 short_splits, u32 groups) {
+  constexpr u32 kMostSplits = 64, kFillingGroups = 256;
+  const u32 if_short = (keys + (1 << split_bits) - 1) >> split_bits, if_long = (if_short + 1) / 2;
+  u32 splits = if_short < short_splits ? if_short : short_splits;
+  if (splits < if_long) splits = if_long;
   if (splits > kMostSplits) splits = kMostSplits;
   if (splits > kFillingGroups / groups) splits = kFillingGroups / groups;
   return splits < 1 ? 1 : splits;

@@ -16,7 +16,9 @@ struct Slots {
   // -1 for a dead slot.
   HRX_DEVICE int key(const AttentionParams& p, const Sequence& sequence, int slot) const {
     if (slot >= range.end) return -1;
-    if (!list) return slot;
+    return list ? listed_key(p, sequence, slot) : slot;
+  }
+  HRX_DEVICE int listed_key(const AttentionParams& p, const Sequence& sequence, int slot) const {
     const char* address = list + slot * p.indices.stride_bytes[3];
     const i64 listed = p.indices.dtype == DType::int64 ? at<i64>(address) : at<int>(address);
     return listed >= 0 && listed < sequence.kv_len ? static_cast<int>(listed) : -1;
@@ -52,16 +54,21 @@ struct Splits {
   HRX_DEVICE int count() const { return ceil_div(slots, slots_each); }
 };
 
+HRX_DEVICE u32 slots_in_each_split(u32 slots, u32 most_splits) {
+  constexpr u32 kGranule = 64;  // whole key tiles on every target
+  return ceil_div(slots, most_splits * kGranule) * kGranule;
+}
+
 // `tiles` is the sequence's row_tiles.
 HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range, u32 tiles) {
-  constexpr u32 kGranule = 64;  // whole key tiles on every target
   const u32 length = greater(range.end - range.begin, 1);
   if (!p.split_bits || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {length, length, 0};
   const u32 groups = tiles * p.k.extent[kHead] * p.split_groups;
-  const u32 most = split_limit(given(p.indices) ? p.indices.extent[3] : length, p.split_bits, groups);
-  const u32 each =
-      ceil_div(length, lesser<u32>(most, split_limit(length, p.split_bits, groups)) * kGranule) * kGranule;
-  return {length, each, static_cast<int>(most)};
+  const auto limit = [&](u32 keys) HRX_INLINE_LAMBDA -> u32 {
+    return split_limit(keys, p.split_bits, p.short_splits, groups);
+  };
+  const u32 most = limit(given(p.indices) ? p.indices.extent[3] : length);
+  return {length, slots_in_each_split(length, lesser(most, limit(length))), static_cast<int>(most)};
 }
 
 // A split's place in split_means or split_states.

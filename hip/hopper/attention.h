@@ -30,20 +30,24 @@ class Attention {
       shed_registers_to<Config::loader_registers>();
       Loader<Shape>(p, shared).run();
     } else {
-      // Meanwhile the loader looks for its first work.
-      if (thread_index() == kSquadThreads) {
-        shared.query_queue.reset(Shape::kSquads * kSquadWaves);
-        shared.key_queue.reset(Shape::kSquads * kSquadWaves);
-        order_for_async_units();
-      }
-      __syncwarp();
-      take_registers_to<Config::registers>();
-      barrier_across_roles();
+      set_up(shared);
       Attention(p, shared).attend_to_items();
     }
   }
 
- private:
+ protected:
+  // By the squads that compute, while the loader looks for its first work.
+  static HRX_DEVICE void set_up(Shared& shared) {
+    if (thread_index() == kSquadThreads) {
+      shared.query_queue.reset(Shape::kSquads * kSquadWaves);
+      shared.key_queue.reset(Shape::kSquads * kSquadWaves);
+      order_for_async_units();
+    }
+    __syncwarp();
+    take_registers_to<Config::registers>();
+    barrier_across_roles();
+  }
+
   struct Slot {
     u32 index, flags;
   };
@@ -211,7 +215,7 @@ class Attention {
 
   template <int StillRunning>
   HRX_DEVICE void finish_scores(Scores& scores, const Work& work, const Slot& slot) {
-    const bool listed = Shape::kTakesLists && work.slots.list;
+    const bool listed = Shape::is_listed(work);
     const bool windowed = !listed && slot.flags & TileNote::kAtEdge;
     u32 visible[kRowSlots] = {};
     if (HRX_RARELY(windowed)) find_visible(work, slot, visible);  // while the product runs

@@ -60,7 +60,9 @@ class BlockJoin {
     HRX_UNROLL
     for (float& x : values_.value) x = factor == 0 ? 0 : x * factor;
     if constexpr (Plain) {
-      store_plain(p, work.sequence.locate_row(p.out, row));
+      const u64 packed = pack_plain_result<Element>(p, values_.value);
+      if (lane_index() < kQuarter)
+        at<u64>(work.sequence.locate_row(p.out, row) + channel() * sizeof(u16)) = packed;
     } else {
       emit_run(p, work, row, first_channel_ + lane_index() % 4 * kChunkSize, gather_run(), lane_index() < 4);
     }
@@ -103,16 +105,6 @@ class BlockJoin {
     const float share = Softmax<Shape>::share_of_values(part, state_);
     HRX_UNROLL
     for (float& x : values_.value) x = across_lanes<kQuarter>(share == 0 ? 0 : x * share, add);
-  }
-
-  // store_result's bits.
-  HRX_DEVICE void store_plain(const AttentionParams& p, char* row) const {
-    const auto result = [&](int i) HRX_INLINE_LAMBDA {
-      return keep_representable(fused(values_.value[i], p.v_scale, 0), Element::dtype);
-    };
-    const u64 packed =
-        pack_pair<Element>(result(0), result(1)) | u64{pack_pair<Element>(result(2), result(3))} << 32;
-    if (lane_index() < kQuarter) at<u64>(row + channel() * sizeof(u16)) = packed;
   }
 
   // Each four lanes get the block's four runs.

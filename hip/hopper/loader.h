@@ -42,8 +42,8 @@ class Loader {
       }
       started_ = true;
       if (!ends) {
-        if (Shape::kTakesLists && work.slots.list) KeysAhead::prefetch_list(p_, work);
-        start_queries(work, slot);
+        if (Shape::is_listed(work)) KeysAhead<Shape>::prefetch_list(p_, work);
+        start_queries(p_, work, shared_.queries[slot]);
       }
       shared_.query_queue.hand_over(slot);
       if (ends) break;
@@ -51,6 +51,45 @@ class Loader {
       __syncwarp();
     }
     wait_for_async_copies();
+  }
+
+  // By any one squad.
+  static HRX_DEVICE void start_queries(const AttentionParams& p, const Work& work,
+                                       typename Shape::QueryTile& tile) {
+    HRX_NO_UNROLL
+    for (int first = wave_index() % kSquadWaves * kTileSize; first < Shape::kRows; first += kSquadRows) {
+      const int row = first + lane_index() % kTileSize;
+      const char* address = row < work.rows ? work.sequence.locate_row(p.q, work.row(p, row)) : nullptr;
+      tile.template start_rows<kTileSize, Shape::kHeadDim>(first, address, p.q.extent[kChannel] / kChunkSize);
+    }
+  }
+
+  // In the order of use: prefill multiplies by a tile's V after the next tile's K.
+  HRX_DEVICE void send_keys(const Work& work) {
+    const KeyRange inside = work.seen_by_all(p_, work.first_token, work.last_token);
+    Tile pending = {TileNote::kEnd, 0, {}};
+    HRX_NO_UNROLL
+    for (int next_slot = work.slots.range.begin; next_slot < work.slots.range.end;
+         next_slot += Shape::kKeys) {
+      // A last tile that starts early is whole, and so can go through the copy engine.
+      const bool may_repeat = Shape::kPrefill && !Shape::kBiased && next_slot != work.slots.range.begin;
+      const int first_slot = may_repeat ? lesser(next_slot, work.slots.range.end - Shape::kKeys) : next_slot;
+      Tile tile = find_tile(work, first_slot);
+      if (tile.flags & TileNote::kEnd) continue;
+      tile.flags |= (next_slot - first_slot) << TileNote::kRepeatsShift;
+      if (!inside.covers(next_slot, Shape::kKeys) || Shape::is_listed(work)) tile.flags |= TileNote::kAtEdge;
+      send<false>(work, tile, tile.flags);
+      if constexpr (Shape::kOverlapped) {
+        if (!(pending.flags & TileNote::kEnd)) send<true>(work, pending, pending.flags);
+        pending = tile;
+      } else if constexpr (!Shape::kValuesInKeys) {
+        send<true>(work, tile, tile.flags);
+      }
+    }
+    if (!(pending.flags & TileNote::kEnd)) return send<true>(work, pending, pending.flags | TileNote::kEnd);
+    const u32 slot = claim_together();
+    if (thread_index() == 0) shared_.notes[slot].flags = TileNote::kEnd;
+    shared_.key_queue.hand_over(slot);
   }
 
  private:
@@ -98,47 +137,9 @@ class Loader {
     shared_.draft_maps[index].publish(index ? p_.v : p_.k, channels, Shape::kKeys, maps() + index);
   }
 
-  HRX_DEVICE void start_queries(const Work& work, u32 slot) {
-    HRX_NO_UNROLL
-    for (int first = wave_index() * kTileSize; first < Shape::kRows; first += kSquadRows) {
-      const int row = first + lane_index() % kTileSize;
-      const char* address = row < work.rows ? work.sequence.locate_row(p_.q, work.row(p_, row)) : nullptr;
-      shared_.queries[slot].template start_rows<kTileSize, Shape::kHeadDim>(
-          first, address, p_.q.extent[kChannel] / kChunkSize);
-    }
-  }
-
-  // In the order of use: prefill multiplies by a tile's V after the next tile's K.
-  HRX_DEVICE void send_keys(const Work& work) {
-    const KeyRange inside = work.seen_by_all(p_, work.first_token, work.last_token);
-    Tile pending = {TileNote::kEnd, 0, {}};
-    HRX_NO_UNROLL
-    for (int next_slot = work.slots.range.begin; next_slot < work.slots.range.end;
-         next_slot += Shape::kKeys) {
-      // A last tile that starts early is whole, and so can go through the copy engine.
-      const bool may_repeat = Shape::kPrefill && !Shape::kBiased && next_slot != work.slots.range.begin;
-      const int first_slot = may_repeat ? lesser(next_slot, work.slots.range.end - Shape::kKeys) : next_slot;
-      Tile tile = find_tile(work, first_slot);
-      if (tile.flags & TileNote::kEnd) continue;
-      tile.flags |= (next_slot - first_slot) << TileNote::kRepeatsShift;
-      if (!inside.covers(next_slot, Shape::kKeys) || work.slots.list) tile.flags |= TileNote::kAtEdge;
-      send<false>(work, tile, tile.flags);
-      if constexpr (Shape::kOverlapped) {
-        if (!(pending.flags & TileNote::kEnd)) send<true>(work, pending, pending.flags);
-        pending = tile;
-      } else if constexpr (!Shape::kValuesInKeys) {
-        send<true>(work, tile, tile.flags);
-      }
-    }
-    if (!(pending.flags & TileNote::kEnd)) return send<true>(work, pending, pending.flags | TileNote::kEnd);
-    const u32 slot = claim_together();
-    if (thread_index() == 0) shared_.notes[slot].flags = TileNote::kEnd;
-    shared_.key_queue.hand_over(slot);
-  }
-
   // Its flags are kEnd if no row sees any of its keys.
   HRX_DEVICE Tile find_tile(const Work& work, int first_slot) {
-    const bool listed = Shape::kTakesLists && work.slots.list;
+    const bool listed = Shape::is_listed(work);
     const bool masked = Shape::kBiased && p_.mask.data;
     Glance glance = masked || listed ? Glance::look_closer : Glance::all_visible;
     if (Shape::kPrefill && masked) glance = glance_at_mask<Shape::kKeys>(p_, work, first_slot);
@@ -223,7 +224,7 @@ class Loader {
   typename Queue<Shape::kKeySlots>::Cursor key_cursor_;
   const bool leads_ = from_first_lane(wave_index()) == 0;
   u32 next_round_ = 0, works_found_ = 0;
-  KeysAhead keys_ahead_;
+  KeysAhead<Shape> keys_ahead_;
   bool mapped_ = false, started_ = false;
 };
 

@@ -23,6 +23,7 @@ struct Shape : SoftmaxShape {
   static constexpr bool kQueryInRegisters = Config::query_in_registers;
   static constexpr bool kValuesInKeys = Config::values_in_keys;
   static constexpr bool kTakesLists = Config::takes_lists;
+  static constexpr int kCluster = Config::cluster;  // see list_cluster.h
   static constexpr bool kPrefill = !kTakesLists;
   // Whether it takes masks, softcap and ALiBi. Their code is most of a kernel, and slow to jump over.
   static constexpr bool kBiased = Config::biased;
@@ -43,6 +44,9 @@ struct Shape : SoftmaxShape {
   using QueryTile = PanelTile<kRows, kHeadDim>;
   using KeyTile = PanelTile<kKeys, kHeadDim>;
 
+  static HRX_DEVICE bool is_listed(const Work& work) {
+    return kCluster > 1 || (kTakesLists && work.slots.list);
+  }
   static HRX_DEVICE u32 squad() { return static_cast<u32>(thread_index()) / kSquadThreads - 1; }
   static HRX_DEVICE int first_row() {
     return (static_cast<u32>(wave_index()) - kSquadWaves) * kTileSize % kRows;

@@ -2,8 +2,9 @@
 
 from .. import _native
 from ..dispatch.cache_formats import CacheFormat
-from ..dispatch.operand import ceil_div
+from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, Plan
+from ..dispatch.strides import VECTORS, stride_fault
 from ..dispatch.targets import Instance, instances
 from .request import AttentionRequest
 
@@ -17,6 +18,17 @@ SHORT_ELEMENTS = 1 << 16
 """A head with no more in K is not worth a cluster's launch."""
 SOLO_KEYS = 8192
 """With more, one workgroup could hold up the whole batch."""
+WIDE_SPLIT_KEYS = 256
+"""A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
+LISTED_ITEMS = 20
+"""So many clusters of `attention_hopper_listed_mla` fit an H100 at once."""
+
+
+def is_plain_out(out: Operand | None, request: AttentionRequest) -> bool:
+    """Whether a kernel may store its results in `out` as they are, and is then done."""
+    if out is None or request.gate or request.out_q8:
+        return False
+    return out.dtype == request.q.dtype and not stride_fault(out, VECTORS)
 
 
 def is_wide(kernel: Instance) -> bool:
@@ -97,6 +109,26 @@ def hopper_decode_kernel(request: AttentionRequest, plan: Plan) -> Instance | st
 def hopper_wide_kernel(kind: str, request: AttentionRequest, plan: Plan) -> Instance | str:
     prefix = f"attention_hopper_masked_{kind}" if _bias(request) else f"attention_hopper_{kind}"
     return _hopper_fault(request) or flash_kernel(prefix, request, plan)
+
+
+def hopper_listed_mla_kernel(request: AttentionRequest, plan: Plan) -> Instance | str:
+    """It gives the bits of `attention_hopper_mla`, so this may look at the batch and at `out`."""
+    if not request.indices or request.packed:
+        return "takes `indices` for unpacked queries"
+    if bias := _bias(request):
+        return f"takes no {bias}"
+    kernel = _hopper_fault(request) or flash_kernel("attention_hopper_listed_mla", request, plan)
+    if isinstance(kernel, str):
+        return kernel
+    if not is_plain_out(request.out, request):
+        return "takes an `out` of q's type with aligned, packed rows, and no gate or Q8 copy"
+    rows, longest = kernel.constants["rows"], 2 * WIDE_SPLIT_KEYS * kernel.constants["cluster"]
+    if not WIDE_SPLIT_KEYS < request.slot_bound <= longest:
+        return f"takes lists of {WIDE_SPLIT_KEYS + 1} to {longest} keys, not {request.slot_bound}"
+    if request.head_ratio > rows and request.head_ratio % rows:
+        return f"takes up to {rows} heads on a KV head, or a multiple of that, not {request.head_ratio}"
+    items = request.sequences * request.q_len * request.kv_heads * ceil_div(request.head_ratio, rows)
+    return kernel if items <= LISTED_ITEMS else f"takes up to {LISTED_ITEMS} tiles of heads, not {items}"
 
 
 def _hopper_fault(request: AttentionRequest) -> str | None:

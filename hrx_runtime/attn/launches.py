@@ -11,14 +11,13 @@ from ..dispatch.errors import UnsupportedError
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT
-from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access, stride_fault
+from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access
 from ..dispatch.targets import Instance
-from .kernels import SOLO_KEYS, is_wide
+from .kernels import SOLO_KEYS, WIDE_SPLIT_KEYS, is_plain_out, is_wide
 from .request import AttentionRequest
 
+SHORT_SPLITS = 8
 SPLIT_KEYS = 128
-WIDE_SPLIT_KEYS = 256
-"""A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
 SECTIONED_SPLIT_KEYS = 4096
 """For a kernel that spreads a split over a cluster by itself."""
 FILLING_HEADS = 8
@@ -56,6 +55,7 @@ class AttentionLaunches:
             return
         split_bits = (self._split_keys(kernel) - 1).bit_length()
         split_groups = kernel.constants.get("sections", 1)
+        short_splits = kernel.constants.get("short_splits", SHORT_SPLITS)
 
         def tiles(q_len: int) -> int:
             return _native.attention_row_tiles(q_len, request.head_ratio, tile_rows, request.listed)
@@ -64,9 +64,13 @@ class AttentionLaunches:
         splits: dict[int, int] = {}  # by each query count that may be split
         for q_len in range(min_q_len, longest + 1) if request.packed else [longest]:
             count = _native.attention_split_limit(
-                request.slot_bound, split_bits, tiles(q_len) * request.kv_heads * split_groups
+                request.slot_bound, split_bits, short_splits, tiles(q_len) * request.kv_heads * split_groups
             )
-            if count == 1 or (q_len >= PREFILL_ROWS and not request.listed):
+            if (
+                count == 1
+                or kernel.constants.get("joins_splits")
+                or (q_len >= PREFILL_ROWS and not request.listed)
+            ):
                 break
             splits[q_len] = count
 
@@ -82,13 +86,15 @@ class AttentionLaunches:
             "sequence_groups": sequence_groups,
             "groups_follow_tokens": follow_tokens,
             "heads_together": heads_together,
+            "split_bits": split_bits if splits or kernel.constants.get("joins_splits") else 0,
+            "split_groups": split_groups,
+            "short_splits": short_splits,
             "whole_heads": sequence_groups == 1 and not request.packed,
             **divisor_fields("by_heads_together", heads_together),
             **divisor_fields("by_sequence_groups", sequence_groups),
         }
         if splits:
             fields |= self._split_fields(splits)
-            fields |= {"split_bits": split_bits, "split_groups": split_groups}
         self._launch(kernel, groups * request.kv_heads, fields)
         if splits:
             self._merge(kernel, min(longest, PACKED_MERGE_TOKENS) if request.packed else longest, fields)
@@ -168,13 +174,12 @@ class AttentionLaunches:
 
         indices = plan.read_optional(request.indices)
         out = request.out and plan.write(request.out)
-        plain_out = out and out.dtype == request.q.dtype and not stride_fault(out, VECTORS)
         fields: dict[str, FieldValue] = {
             "q": plan.read(request.q, access),
             "k": cache(request.k, request.k_format),
             "v": cache(request.v, request.v_format),
             "out": out,
-            "plain_out": bool(plain_out) and not request.gate and not request.out_q8,
+            "plain_out": is_plain_out(out, request),
             "out_q8": request.out_q8 and plan.write(request.out_q8),
             "lse": request.lse,
             **divisor_fields("by_head_ratio", request.head_ratio),

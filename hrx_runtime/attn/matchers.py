@@ -18,6 +18,7 @@ from .kernels import (
     LARGEST_NARROW_HEAD,
     flash_kernel,
     hopper_decode_kernel,
+    hopper_listed_mla_kernel,
     hopper_prefill_kernel,
     hopper_wide_kernel,
 )
@@ -92,6 +93,7 @@ MATCHERS: dict[str, Matcher[AttentionRequest]] = {
     "attention_prefill": partial(match_prefill, partial(flash_kernel, "attention_prefill")),
     "attention_hopper_decode": OnlyOn(HOPPER, partial(match_decode, hopper_decode_kernel)),
     "attention_decode": partial(match_decode, flash_decode_kernel),
+    "attention_hopper_listed_mla": OnlyOn(HOPPER, partial(match_mla, hopper_listed_mla_kernel)),
     "attention_hopper_mla": OnlyOn(HOPPER, partial(match_mla, partial(hopper_wide_kernel, "mla"))),
     "attention_hopper_wide": OnlyOn(HOPPER, partial(match_wide, partial(hopper_wide_kernel, "wide"))),
     "attention_mla": partial(match_mla, partial(flash_kernel, "attention_mla")),

@@ -144,3 +144,34 @@ def test_250_repeats_give_the_same_bits(q_len, d):
     q, k = (torch.randn(3, n, heads, d, device="cuda").bfloat16() for n, heads in ((q_len, 32), (9000, 4)))
     first = hrx.attention(q, k, k[..., :512], causal=True)
     assert all(torch.equal(hrx.attention(q, k, k[..., :512], causal=True), first) for _ in range(250))
+
+
+@each_16_bit_type
+@pytest.mark.parametrize(
+    ("q_len", "heads", "d", "dv", "slots", "index_type"),
+    [
+        (1, (64, 1), 576, 512, 2048, np.int64),
+        (2, (128, 1), 576, 512, 3072, np.int32),
+        (2, (10, 2), 320, 264, 257, np.int32),
+        (1, (16, 1), 576, 512, 1000, np.int32),
+    ],
+)
+def test_mla_over_lists_gives_the_same_bits_in_small_and_large_batches(
+    rng, dtype, q_len, heads, d, dv, slots, index_type
+):
+    """On Hopper: joined in a cluster, and by the merge kernel."""
+    lengths, copies = [3000, 0, 40, 1700], 6
+    q, k, _ = random_qkv(rng, q_len, 3000, heads=heads, d=d, batch=4, dtype=dtype)
+    indices = rng.integers(-1, 3000, (4, q_len, slots)).astype(index_type)
+    indices[0, :, 100:900] = -1  # a whole split is empty
+    options = {"causal": True, "sinks": normal(rng, heads[0]), "v_scale": 0.3}
+    expected = assert_accurate(gpu, q, k, k[..., :dv], indices=indices, kv_lens=lengths, **options)
+    for sequence, listed in enumerate(indices):
+        k[sequence, np.setdiff1d(np.arange(3000), listed)] = np.nan
+    pool, paging = paged(rng, (k,), lengths, page_size=48)
+    for count in (1, copies):
+        arrays = {name: np.concatenate([x] * count) for name, x in (paging | {"indices": indices}).items()}
+        out, lse = gpu.attention(
+            np.concatenate([q] * count), pool, pool[..., :dv], return_lse=True, **arrays, **options
+        )
+        assert_same_bits((out[-4:], lse[-4:]), expected)

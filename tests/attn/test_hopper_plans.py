@@ -1,5 +1,7 @@
 """Which calls Hopper's own kernels take, and why not the others. None of this needs a device."""
 
+from dataclasses import replace
+
 import pytest
 
 from hrx_runtime.attn.api import ATTENTION
@@ -17,6 +19,8 @@ OPTIONS = {
     "v_scale": 1.0,
     "return_lse": False,
 }
+MLA_VALUES = ("bfloat16", (512,))
+"""Stands for a view of k's first channels."""
 
 
 def plan_for(q_len, kv_len=4096, d=128, batch=1, architecture="sm_90", arrays=None, **options):
@@ -29,6 +33,9 @@ def plan_for(q_len, kv_len=4096, d=128, batch=1, architecture="sm_90", arrays=No
         name: Operand(name, slot, dtype, shape, packed_stride_bytes(shape, dtype))
         for slot, (name, (dtype, shape)) in enumerate(described.items())
     }
+    if described["v"] == MLA_VALUES:
+        k = operands["k"]
+        operands["v"] = replace(k, name="v", slot=2, shape=(*k.shape[:-1], 512), starts_at="k")
     return ATTENTION.plan(operands, tuple((OPTIONS | options).values()), target_for(architecture))
 
 
@@ -108,6 +115,40 @@ def test_a_decode_is_split_only_for_few_heads_or_where_one_workgroup_may_take_it
 def test_the_short_way_through_decode_is_only_for_plain_calls(arrays, q_len, whole_heads, plain_out):
     fields = plan_for(q_len, arrays=arrays).steps[0].fields
     assert (fields["whole_heads"], fields["plain_out"]) == (whole_heads, plain_out)
+
+
+def listed_mla(batch=16, heads=64, slots=2048, **arrays):
+    return {
+        "q": ("bfloat16", (batch, 1, heads, 576)),
+        "k": ("bfloat16", (batch, 4096, 1, 576)),
+        "v": MLA_VALUES,
+        "indices": ("int32", (batch, 1, slots)),
+    } | arrays
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"batch": 20}, {"batch": 10, "heads": 128}, {"heads": 5}, {"slots": 257}, {"slots": 3072}]
+)
+def test_a_small_batch_of_mla_lists_takes_one_launch(shape):
+    assert plan_for(1, arrays=listed_mla(**shape)).kernels == ["attention_hopper_listed_mla_bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ({"batch": 21}, {}, "up to 20 tiles of heads, not 21"),
+        ({"batch": 11, "heads": 128}, {}, "up to 20 tiles of heads, not 22"),
+        ({"batch": 1, "heads": 70}, {}, "or a multiple of that, not 70"),
+        ({"slots": 256}, {}, "257 to 3072 keys, not 256"),
+        ({"slots": 3073}, {}, "257 to 3072 keys, not 3073"),
+        ({"gate": ("bfloat16", (16, 1, 64, 512))}, {}, "no gate"),
+        ({}, {"softcap": 30.0}, "no softcap"),
+    ],
+)
+def test_other_mla_lists_stay_with_the_general_mla_kernel(shape, options, reason):
+    plan = plan_for(1, arrays=listed_mla(**shape), **options)
+    assert reason in plan.declined["attention_hopper_listed_mla"]
+    assert plan.kernels[0] in ("attention_hopper_mla_bfloat16", "attention_hopper_masked_mla_bfloat16")
 
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_100", "gfx1100"])

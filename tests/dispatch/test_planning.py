@@ -61,7 +61,7 @@ def test_gfx11_runs_as_many_kv_heads_together_as_fit_its_smallest_l2(kv_len, hea
 
 
 def test_split_limit_never_falls_as_a_cache_grows():
-    limits = [_native.attention_split_limit(keys, 7, 1) for keys in range(20000)]
+    limits = [_native.attention_split_limit(keys, 7, 8, 1) for keys in range(20000)]
     assert limits == sorted(limits)
     assert (limits[0], limits[-1]) == (1, 64)
 
