@@ -164,11 +164,17 @@ HRX_DEVICE void leave_for_cluster() {
 }
 HRX_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+HRX_DEVICE u32 address_in_cluster(const void* own, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  return address;
+}
+
 // Reads the same object in the shared memory of the cluster's `rank`th workgroup.
 template <class T>
 HRX_DEVICE T load_in_cluster(const T& own, u32 rank) {
-  u32 address, words[sizeof(T) / 4];
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(&own)), "r"(rank));
+  const u32 address = address_in_cluster(&own, rank);
+  u32 words[sizeof(T) / 4];
   if constexpr (sizeof(T) == 8) {
     asm volatile("ld.shared::cluster.v2.u32 {%0,%1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])
@@ -182,6 +188,25 @@ HRX_DEVICE T load_in_cluster(const T& own, u32 rank) {
                  : "memory");
   }
   return bit_cast<T>(words);
+}
+
+// Stores `value` at `own`'s place in the cluster's `rank`th workgroup. Its bytes count towards the gate
+// there.
+template <class T>
+HRX_DEVICE void send_in_cluster(const T& value, T& own, Gate& own_gate, u32 rank) {
+  const u32 address = address_in_cluster(&own, rank), gate = address_in_cluster(&own_gate, rank);
+  if constexpr (sizeof(T) == sizeof(u64)) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(address),
+                 "l"(bit_cast<u64>(value)), "r"(gate)
+                 : "memory");
+  } else {
+    const Chunk chunk = bit_cast<Chunk>(value);
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+            address),
+        "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3]), "r"(gate)
+        : "memory");
+  }
 }
 
 // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.

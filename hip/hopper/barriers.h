@@ -3,6 +3,11 @@
 
 namespace hrx::attention::hopper {
 
-enum BarrierNumber { kLoadersBarrier = 1, kRelayBarrier, kFirstTurnBarrier };
+enum BarrierNumber {
+  kLoadersBarrier = 1,
+  kRelayBarrier,
+  kFirstTurnBarrier,
+  kQueriesBarrier = kFirstTurnBarrier,  // no kernel has both
+};
 
 }  // namespace hrx::attention::hopper

@@ -54,13 +54,15 @@ class Loader {
   }
 
   // By any one squad.
+  template <class... Policy>
   static HRX_DEVICE void start_queries(const AttentionParams& p, const Work& work,
-                                       typename Shape::QueryTile& tile) {
+                                       typename Shape::QueryTile& tile, Policy... policy) {
     HRX_NO_UNROLL
     for (int first = wave_index() % kSquadWaves * kTileSize; first < Shape::kRows; first += kSquadRows) {
       const int row = first + lane_index() % kTileSize;
       const char* address = row < work.rows ? work.sequence.locate_row(p.q, work.row(p, row)) : nullptr;
-      tile.template start_rows<kTileSize, Shape::kHeadDim>(first, address, p.q.extent[kChannel] / kChunkSize);
+      tile.template start_rows<kTileSize, Shape::kHeadDim>(first, address, p.q.extent[kChannel] / kChunkSize,
+                                                           policy...);
     }
   }
 

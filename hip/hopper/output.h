@@ -8,10 +8,17 @@
 
 namespace hrx::attention::hopper {
 
+// One of this lane's two channels in the `run`th eight.
+HRX_DEVICE float lane_value(const Accumulator* values, int slot, int run, int second) {
+  return values[run / 2].value[run % 2 * 4 + slot * 2 + second];
+}
+
+// A row with no visible key comes out as +0, even beside rows that see NaN.
+HRX_DEVICE float mean(float value, float factor) { return factor == 0 ? 0 : value * factor; }
+
 template <class Shape>
 class Output {
   using Element = typename Shape::Element;
-  using Values = Accumulator[Shape::kChannelTiles];
   static constexpr int kBlocks = Shape::kSquadChannels / kBlockChannels;
 
  public:
@@ -56,38 +63,28 @@ class Output {
     if (HRX_RARELY(!p_.plain_out || !store_plain())) store_any();
   }
 
-  // This lane's part of the first `channels` of a row of the squad's.
-  static HRX_DEVICE void store_means(const Values& values, int slot, float factor, float* means,
-                                     int channels) {
+ private:
+  HRX_DEVICE float value(int slot, int run, int second) const {
+    return lane_value(values_, slot, run, second);
+  }
+
+  HRX_DEVICE void store_split() const {
     struct alignas(8) Pair {
       float first, second;
     };
-    Pair* own = reinterpret_cast<Pair*>(means) + lane_index() % 4;
-    HRX_UNROLL
-    for (int run = 0; run < Shape::kSquadChannels / kChunkSize; ++run) {
-      const Pair pair = {mean(value(values, slot, run, 0), factor),
-                         mean(value(values, slot, run, 1), factor)};
-      if (run * kChunkSize < channels) own[run * kChunkSize / 2] = pair;
-    }
-  }
-
- private:
-  // One of this lane's two channels in the `run`th eight.
-  static HRX_DEVICE float value(const Values& values, int slot, int run, int second) {
-    return values[run / 2].value[run % 2 * 4 + slot * 2 + second];
-  }
-
-  // A row with no visible key comes out as +0, even beside rows that see NaN.
-  static HRX_DEVICE float mean(float value, float factor) { return factor == 0 ? 0 : value * factor; }
-
-  HRX_DEVICE void store_split() const {
+    const int channels = p_.out.extent[kChannel] - Shape::first_channel();
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       if (!stores_[slot]) continue;
       char* means = locate_split(p_, p_.split_means, work_.sequence, rows_[slot], work_.token_stride_slots,
-                                 work_.split);
-      store_means(values_, slot, factors_[slot], &at<float>(means) + Shape::first_channel(),
-                  p_.out.extent[kChannel] - Shape::first_channel());
+                                 work_.split) +
+                    (Shape::first_channel() + accumulator_column(lane_index(), 0)) * sizeof(float);
+      HRX_UNROLL
+      for (int run = 0; run < Shape::kSquadChannels / kChunkSize; ++run) {
+        const Pair pair = {mean(value(slot, run, 0), factors_[slot]),
+                           mean(value(slot, run, 1), factors_[slot])};
+        if (run * kChunkSize < channels) at<Pair>(means + run * sizeof(Run)) = pair;
+      }
     }
   }
 
@@ -104,9 +101,9 @@ class Output {
         Chunk chunk;
         HRX_UNROLL
         for (int i = 0; i < 4; ++i) {
-          chunk.word[i] = pack_pair<Element>(
-              fused(value(values_, slot, 4 * block + i, 0) * factors_[slot], p_.v_scale, 0),
-              fused(value(values_, slot, 4 * block + i, 1) * factors_[slot], p_.v_scale, 0));
+          chunk.word[i] =
+              pack_pair<Element>(fused(value(slot, 4 * block + i, 0) * factors_[slot], p_.v_scale, 0),
+                                 fused(value(slot, 4 * block + i, 1) * factors_[slot], p_.v_scale, 0));
           not_finite = note_unless_finite<Element>(not_finite, chunk.word[i]);
         }
         transpose_in_quads(chunk.word);
@@ -129,8 +126,8 @@ class Output {
           u32 words[4];
           HRX_UNROLL
           for (int i = 0; i < 4; ++i) {
-            words[i] = bit_cast<u32>(slot ? mean(value(values_, 1, i, second), factors_[1])
-                                          : mean(value(values_, 0, i, second), factors_[0]));
+            words[i] = bit_cast<u32>(slot ? mean(value(1, i, second), factors_[1])
+                                          : mean(value(0, i, second), factors_[0]));
           }
           transpose_in_quads(words);
           HRX_UNROLL
@@ -147,7 +144,7 @@ class Output {
 
   const AttentionParams& p_;
   const Work& work_;
-  Values& values_;
+  Accumulator (&values_)[Shape::kChannelTiles];
   QueryRow rows_[kRowSlots];
   bool stores_[kRowSlots];
   float factors_[kRowSlots];

@@ -20,8 +20,8 @@ SOLO_KEYS = 8192
 """With more, one workgroup could hold up the whole batch."""
 WIDE_SPLIT_KEYS = 256
 """A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
-LISTED_ITEMS = 20
-"""So many clusters of `attention_hopper_listed_mla` fit an H100 at once."""
+RESIDENT_CLUSTERS = 16
+"""So many of `attention_hopper_listed_mla` fit an H100 at once, so their idle workgroups cost nothing."""
 
 
 def is_plain_out(out: Operand | None, request: AttentionRequest) -> bool:
@@ -122,13 +122,19 @@ def hopper_listed_mla_kernel(request: AttentionRequest, plan: Plan) -> Instance 
         return kernel
     if not is_plain_out(request.out, request):
         return "takes an `out` of q's type with aligned, packed rows, and no gate or Q8 copy"
-    rows, longest = kernel.constants["rows"], 2 * WIDE_SPLIT_KEYS * kernel.constants["cluster"]
-    if not WIDE_SPLIT_KEYS < request.slot_bound <= longest:
-        return f"takes lists of {WIDE_SPLIT_KEYS + 1} to {longest} keys, not {request.slot_bound}"
+    rows, cluster, slots = kernel.constants["rows"], kernel.constants["cluster"], request.slot_bound
     if request.head_ratio > rows and request.head_ratio % rows:
         return f"takes up to {rows} heads on a KV head, or a multiple of that, not {request.head_ratio}"
-    items = request.sequences * request.q_len * request.kv_heads * ceil_div(request.head_ratio, rows)
-    return kernel if items <= LISTED_ITEMS else f"takes up to {LISTED_ITEMS} tiles of heads, not {items}"
+    longest = 2 * WIDE_SPLIT_KEYS * cluster
+    if not WIDE_SPLIT_KEYS < slots <= longest:
+        return f"takes lists of {WIDE_SPLIT_KEYS + 1} to {longest} keys, not {slots}"
+    tiles = request.kv_heads * _native.attention_row_tiles(request.q_len, request.head_ratio, rows, True)
+    splits = _native.attention_split_limit(slots, WIDE_SPLIT_KEYS.bit_length() - 1, cluster, tiles)
+    if splits < cluster and request.sequences * tiles > RESIDENT_CLUSTERS:
+        return (
+            f"would leave {cluster - splits} of each {cluster} workgroups idle, in a batch that fills the GPU"
+        )
+    return kernel
 
 
 def _hopper_fault(request: AttentionRequest) -> str | None:

@@ -1,6 +1,8 @@
 """Sizes at which a GPU's kernels take other paths than the simulator can afford to: workgroups that stay for
 many items, whole tiles through the copy engine, clusters and long splits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -138,40 +140,48 @@ def test_long_lists_of_wide_keys_in_pages(rng, v_is_a_view):
     )
 
 
-@pytest.mark.parametrize(("q_len", "d"), [(1, 128), (300, 64), (300, 128), (300, 256), (1, 576)])
-def test_250_repeats_give_the_same_bits(q_len, d):
-    torch.manual_seed(0)
-    q, k = (torch.randn(3, n, heads, d, device="cuda").bfloat16() for n, heads in ((q_len, 32), (9000, 4)))
-    first = hrx.attention(q, k, k[..., :512], causal=True)
-    assert all(torch.equal(hrx.attention(q, k, k[..., :512], causal=True), first) for _ in range(250))
-
-
 @each_16_bit_type
 @pytest.mark.parametrize(
     ("q_len", "heads", "d", "dv", "slots", "index_type"),
     [
         (1, (64, 1), 576, 512, 2048, np.int64),
-        (2, (128, 1), 576, 512, 3072, np.int32),
-        (2, (10, 2), 320, 264, 257, np.int32),
-        (1, (16, 1), 576, 512, 1000, np.int32),
+        (1, (128, 1), 576, 512, 600, np.int32),
+        (2, (20, 2), 320, 264, 257, np.int32),
+        (2, (3, 1), 576, 512, 3072, np.int32),
     ],
 )
-def test_mla_over_lists_gives_the_same_bits_in_small_and_large_batches(
+def test_mla_over_lists_gives_the_same_bits_to_any_out_and_batch(
     rng, dtype, q_len, heads, d, dv, slots, index_type
 ):
-    """On Hopper: joined in a cluster, and by the merge kernel."""
-    lengths, copies = [3000, 0, 40, 1700], 6
-    q, k, _ = random_qkv(rng, q_len, 3000, heads=heads, d=d, batch=4, dtype=dtype)
-    indices = rng.integers(-1, 3000, (4, q_len, slots)).astype(index_type)
-    indices[0, :, 100:900] = -1  # a whole split is empty
+    """On Hopper, a cluster joins the splits for a packed `out`, and the merge kernel for any other."""
+    lengths, copies = [1200, 0, 40], 7
+    q, k, _ = random_qkv(rng, q_len, 1200, heads=heads, d=d, batch=3, dtype=dtype)
+    indices = rng.integers(-1, 1300, (3, q_len, slots)).astype(index_type)
+    indices[0, :, slots // 8 : slots // 2] = -1  # in the longer lists, a whole split
     options = {"causal": True, "sinks": normal(rng, heads[0]), "v_scale": 0.3}
-    expected = assert_accurate(gpu, q, k, k[..., :dv], indices=indices, kv_lens=lengths, **options)
+    dense = options | {"indices": indices, "kv_lens": lengths}
+    expected = assert_accurate(gpu, q, k, k[..., :dv], **dense)
     for sequence, listed in enumerate(indices):
-        k[sequence, np.setdiff1d(np.arange(3000), listed)] = np.nan
+        k[sequence, np.setdiff1d(np.arange(1200), listed)] = np.nan
+    spaced = np.zeros((*q.shape[:-1], 2 * dv), dtype)[..., ::2]
+    assert_same_bits(gpu.attention(q, k, k[..., :dv], out=spaced, return_lse=True, **dense), expected)
     pool, paging = paged(rng, (k,), lengths, page_size=48)
     for count in (1, copies):
         arrays = {name: np.concatenate([x] * count) for name, x in (paging | {"indices": indices}).items()}
         out, lse = gpu.attention(
             np.concatenate([q] * count), pool, pool[..., :dv], return_lse=True, **arrays, **options
         )
-        assert_same_bits((out[-4:], lse[-4:]), expected)
+        assert_same_bits((out[-3:], lse[-3:]), expected)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "d", "listed"),
+    [(1, 128, 0), (300, 64, 0), (300, 128, 0), (300, 256, 0), (1, 576, 0), (2, 576, 2048)],
+)
+def test_250_repeats_give_the_same_bits(q_len, d, listed):
+    torch.manual_seed(0)
+    q, k = (torch.randn(3, n, heads, d, device="cuda").bfloat16() for n, heads in ((q_len, 32), (9000, 4)))
+    indices = torch.randint(9000, (3, q_len, listed), device="cuda") if listed else None
+    attend = partial(hrx.attention, q, k, k[..., :512], causal=True, indices=indices)
+    first = attend()
+    assert all(torch.equal(attend(), first) for _ in range(250))

@@ -117,27 +117,37 @@ def test_the_short_way_through_decode_is_only_for_plain_calls(arrays, q_len, who
     assert (fields["whole_heads"], fields["plain_out"]) == (whole_heads, plain_out)
 
 
-def listed_mla(batch=16, heads=64, slots=2048, **arrays):
+def listed_mla(batch=16, heads=64, slots=2048, q_len=1, **arrays):
     return {
-        "q": ("bfloat16", (batch, 1, heads, 576)),
+        "q": ("bfloat16", (batch, q_len, heads, 576)),
         "k": ("bfloat16", (batch, 4096, 1, 576)),
         "v": MLA_VALUES,
-        "indices": ("int32", (batch, 1, slots)),
+        "indices": ("int32", (batch, q_len, slots)),
     } | arrays
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"batch": 20}, {"batch": 10, "heads": 128}, {"heads": 5}, {"slots": 257}, {"slots": 3072}]
+    "shape",
+    [
+        {},
+        {"batch": 200, "slots": 1281},
+        {"q_len": 42},
+        {"heads": 128},
+        {"heads": 5},
+        {"slots": 257},
+        {"slots": 3072},
+    ],
 )
-def test_a_small_batch_of_mla_lists_takes_one_launch(shape):
+def test_mla_over_lists_takes_one_launch(shape):
     assert plan_for(1, arrays=listed_mla(**shape)).kernels == ["attention_hopper_listed_mla_bfloat16"]
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ({"batch": 21}, {}, "up to 20 tiles of heads, not 21"),
-        ({"batch": 11, "heads": 128}, {}, "up to 20 tiles of heads, not 22"),
+        ({"batch": 17, "slots": 1280}, {}, "1 of each 6 workgroups idle"),
+        ({"batch": 9, "heads": 128, "slots": 512}, {}, "4 of each 6 workgroups idle"),
+        ({"batch": 1, "q_len": 43}, {}, "1 of each 6 workgroups idle"),
         ({"batch": 1, "heads": 70}, {}, "or a multiple of that, not 70"),
         ({"slots": 256}, {}, "257 to 3072 keys, not 256"),
         ({"slots": 3073}, {}, "257 to 3072 keys, not 3073"),

@@ -129,6 +129,12 @@ def test_large_heads_in_pages(backend, rng, d):
 WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 5, 17, 40, 300, 2**29, 2**31 - 1, 2**32 + 3, 2**63 - 1]
 
 
+def fenced(array):
+    buffer = poison((3, *array.shape), array.dtype)
+    buffer[1] = array
+    return buffer[1]
+
+
 @pytest.mark.parametrize(
     ("storage", "d"), [(FLOAT16, 64), (FLOAT32, 20), ("q4_0", 64), (FLOAT16, 320)], ids=str
 )
@@ -140,11 +146,6 @@ def test_wild_contents_stay_in_bounds(backend, rng, monkeypatch, storage, d, key
     The sanitizers, which docs/development.md describes, see accesses that go further.
     """
     monkeypatch.setattr(Plan, "check_contents", lambda *_: None)  # as for device arrays
-
-    def fenced(array):
-        buffer = poison((3, *array.shape), array.dtype)
-        buffer[1] = array
-        return buffer[1]
 
     shape = {"paged": (9, 16), "packed": (300,), "dense": (3, 300)}[keys]
     for _ in range(4):
@@ -166,6 +167,20 @@ def test_wild_contents_stay_in_bounds(backend, rng, monkeypatch, storage, d, key
         backend.attention(q, k, k, out=out, **options)
         assert np.isfinite(out).all()
         assert np.isnan(out.base.view(FLOAT32)[::2]).all()
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_wild_lists_of_latent_keys_stay_in_bounds(backend, rng, monkeypatch, is_paged):
+    monkeypatch.setattr(Plan, "check_contents", lambda *_: None)
+    q = fenced(normal(rng, (14, 1, 5, 320)))
+    k = fenced(normal(rng, (9, 16, 1, 320) if is_paged else (14, 300, 1, 320)))
+    out = fenced(np.zeros((14, 1, 5, 264), FLOAT16))
+    table = rng.choice(WILD, (14, 20)) if is_paged else None
+    indices = rng.choice(WILD, (14, 1, 300))
+    backend.attention(q, k, k[..., :264], indices=indices, kv_lens=np.array(WILD), block_table=table, out=out)
+    assert np.isfinite(out).all()
+    assert out[-1].any()
+    assert np.isnan(out.base.view(FLOAT16)[::2]).all()
 
 
 def good_paged_call():
