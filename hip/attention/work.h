@@ -65,7 +65,7 @@ HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence
   if (!p.split_bits || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {length, length, 0};
   const u32 groups = tiles * p.k.extent[kHead] * p.split_groups;
   const auto limit = [&](u32 keys) HRX_INLINE_LAMBDA -> u32 {
-    return split_limit(keys, p.split_bits, p.short_splits, groups);
+    return wave_uniform(split_limit(keys, p.split_bits, p.short_splits, groups));
   };
   const u32 most = limit(given(p.indices) ? p.indices.extent[3] : length);
   return {length, slots_in_each_split(length, lesser(most, limit(length))), static_cast<int>(most)};
