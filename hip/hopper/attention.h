@@ -41,6 +41,7 @@ class Attention {
     if (thread_index() == kSquadThreads) {
       shared.query_queue.reset(Shape::kSquads * kSquadWaves);
       shared.key_queue.reset(Shape::kSquads * kSquadWaves);
+      if constexpr (!Shape::kOverlapped) shared.relay.reset();
       order_for_async_units();
     }
     __syncwarp();
@@ -139,7 +140,7 @@ class Attention {
       } else if constexpr (!Shape::kValuesInKeys) {
         release(keys);
       }
-      shared_.relay.pass(weighed, squad_ == 0);
+      shared_.relay.pass(weighed, squad_ == 0, relay_lap_);
       const float (&decay)[kRowSlots] = weighed.decay;
       softmax.rescale({wave_any(decay[0] != 1 || decay[1] != 1), {decay[0], decay[1]}});
       const Slot values = Shape::kValuesInKeys ? keys : receive();
@@ -151,7 +152,7 @@ class Attention {
       float max, lane_sum;
     } rows[kRowSlots] = {{softmax.max[0][0], softmax.lane_sum[0][0]},
                          {softmax.max[0][1], softmax.lane_sum[0][1]}};
-    shared_.relay.pass(rows, squad_ == 0);
+    shared_.relay.pass(rows, squad_ == 0, relay_lap_);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot)
       softmax.max[0][slot] = rows[slot].max, softmax.lane_sum[0][slot] = rows[slot].lane_sum;
@@ -326,7 +327,7 @@ class Attention {
   const bool unscaled_;
   typename Queue<Shape::kQuerySlots>::Cursor query_cursor_;
   typename Queue<Shape::kKeySlots>::Cursor key_cursor_;
-  u32 query_slot_;
+  u32 query_slot_, relay_lap_ = 0;
   Operand queries_[Shape::kQueryInRegisters ? kDepthTiles : 1];
 };
 

@@ -3,11 +3,6 @@
 
 namespace hrx::attention::hopper {
 
-enum BarrierNumber {
-  kLoadersBarrier = 1,
-  kRelayBarrier,
-  kFirstTurnBarrier,
-  kQueriesBarrier = kFirstTurnBarrier,  // no kernel has both
-};
+enum BarrierNumber { kLoadersBarrier = 1, kQueriesBarrier, kFirstTurnBarrier };
 
 }  // namespace hrx::attention::hopper

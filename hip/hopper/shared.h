@@ -4,6 +4,7 @@
 #include "arch/hopper.h"
 #include "arch/hopper_tensor_map.h"
 #include "attention/work.h"
+#include "hopper/barriers.h"
 #include "hopper/relay.h"
 #include "hopper/softmax.h"
 

@@ -35,12 +35,12 @@ class SplitExchange {
 
   // By a squad that will send.
   HRX_DEVICE void set_up() {
-    const u32 index = thread_index() % kSquadThreads;
-    if (index <= kOwnPieces) {
-      Gate& gate = index < kOwnPieces ? gates_.pieces[index] : gates_.states;
-      gate.reset(1);
-      gate.expect_bytes(index < kOwnPieces ? sizeof(inbox_.pieces[0]) : sizeof(inbox_.states));
-      gate.arrive();
+    const auto expect = [](Gate& gate, u32 bytes)
+                            HRX_INLINE_LAMBDA { gate.reset(1), gate.expect_bytes(bytes), gate.arrive(); };
+    if (thread_index() % kSquadThreads == 0) {
+      expect(gates_.states, sizeof(inbox_.states));
+      HRX_NO_UNROLL
+      for (Gate& gate : gates_.pieces) expect(gate, sizeof(inbox_.pieces[0]));
     }
     __syncwarp();
   }
