@@ -93,11 +93,11 @@ class Queue {
   };
 
   // By one thread, before a barrier.
-  HRX_DEVICE void reset(int reading_waves) {
+  HRX_DEVICE void reset(int releases) {
     HRX_UNROLL
     for (int slot = 0; slot < Slots; ++slot) {
       filled_[slot].reset(kFillers);
-      freed_[slot].reset(reading_waves);
+      freed_[slot].reset(releases);
     }
   }
 
@@ -120,6 +120,8 @@ class Queue {
     return cursor.advance().slot;
   }
   HRX_DEVICE void release(u32 slot) { arrive_as_wave(freed_[slot]); }
+  // For a slot that every lane has read: racecheck does not take one lane's word for the others.
+  HRX_DEVICE void release_by_lane(u32 slot) { freed_[slot].arrive(); }
 
  private:
   static constexpr int kFillers =

@@ -39,7 +39,7 @@ class Attention {
   // By the squads that compute, while the loader looks for its first work.
   static HRX_DEVICE void set_up(Shared& shared) {
     if (thread_index() == kSquadThreads) {
-      shared.query_queue.reset(Shape::kSquads * kSquadWaves);
+      shared.query_queue.reset(Shape::kSquads * (Shape::kQueryInRegisters ? kSquadThreads : kSquadWaves));
       shared.key_queue.reset(Shape::kSquads * kSquadWaves);
       if constexpr (!Shape::kOverlapped) shared.relay.reset();
       order_for_async_units();
@@ -184,7 +184,7 @@ class Attention {
         queries_[step] = shared_.queries[query_slot_].panels[step / 4].left_operand(Shape::first_row(),
                                                                                     step % 4 * kTileSize);
       }
-      shared_.query_queue.release(query_slot_);
+      shared_.query_queue.release_by_lane(query_slot_);
     } else {
       order_for_async_units();
     }

@@ -64,8 +64,11 @@ struct alignas(kChunkBytes) Q8Stage {
   static constexpr int kRowBytes = Channels / kBlockChannels * kQ8BlockBytes;
   static constexpr int kPieceBytes = kRowBytes / 17;  // a packed row's alignment
   static_assert(Keys == kWaveSize);
-  char k[Keys][kRowBytes], v[Keys][kRowBytes];
-  u32 read_past_the_end;
+  // A row's last word is read with the one after it, which must not be one that a copy is filling.
+  alignas(kChunkBytes) char k[Keys][kRowBytes];
+  u32 after_k;
+  alignas(kChunkBytes) char v[Keys][kRowBytes];
+  u32 after_v;
 
   static HRX_DEVICE bool takes(const EvenRows& rows) {
     return (reinterpret_cast<u64>(rows.first) | rows.key_stride_bytes) % kPieceBytes == 0;

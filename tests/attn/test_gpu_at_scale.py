@@ -92,7 +92,8 @@ def test_scores_that_keep_growing(rng, dtype, d, q_len):
 @pytest.mark.parametrize(("q_len", "longest"), [(1, 4000), (1, 8000), (5, 8000), (1, 9000), (5, 9000)])
 def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, storage, q_len, longest):
     """On Hopper: with and without clusters. With two KV heads, the longer caches are split."""
-    lengths, copies = [longest, 1, 0, 129, 1024, 2500], 34
+    lengths = [longest, 1, 0, 129, 1024, 2500]
+    batch = [1, 2, 3] * 66 + list(range(6))  # short neighbours keep it quick under racecheck
     q = normal(rng, (6, q_len, 10, d), dtype)
     (k, k_values), (v, v_values) = (
         random_cache(rng, (6, longest, 2, d), dtype if storage == "16-bit" else storage) for _ in "kv"
@@ -100,8 +101,8 @@ def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, st
     options = {"causal": True, "sinks": normal(rng, 10)}
     exact, _ = attention_reference(q, k_values, v_values, kv_lens=lengths, **options)
     *pools, paging = paged(rng, (k, v), lengths, page_size=16)
-    repeated = {name: np.concatenate([array] * copies) for name, array in paging.items()}
-    out, lse = gpu.attention(np.concatenate([q] * copies), *pools, **repeated, return_lse=True, **options)
+    repeated = {name: np.asarray(array)[batch] for name, array in paging.items()}
+    out, lse = gpu.attention(q[batch], *pools, **repeated, return_lse=True, **options)
     for index, length in enumerate(lengths):
         one = slice(index, index + 1)
         for cache in (k, v):
