@@ -121,7 +121,7 @@ def hopper_listed_mla_kernel(request: AttentionRequest, plan: Plan) -> Instance 
     if isinstance(kernel, str):
         return kernel
     if not is_plain_out(request.out, request):
-        return "takes an `out` of q's type with aligned, packed rows, and no gate or Q8 copy"
+        return "takes an `out` with aligned, packed rows, and no gate or Q8 copy"
     rows, cluster, slots = kernel.constants["rows"], kernel.constants["cluster"], request.slot_bound
     if request.head_ratio > rows and request.head_ratio % rows:
         return f"takes up to {rows} heads on a KV head, or a multiple of that, not {request.head_ratio}"
@@ -129,7 +129,7 @@ def hopper_listed_mla_kernel(request: AttentionRequest, plan: Plan) -> Instance 
     if not WIDE_SPLIT_KEYS < slots <= longest:
         return f"takes lists of {WIDE_SPLIT_KEYS + 1} to {longest} keys, not {slots}"
     tiles = request.kv_heads * _native.attention_row_tiles(request.q_len, request.head_ratio, rows, True)
-    splits = _native.attention_split_limit(slots, WIDE_SPLIT_KEYS.bit_length() - 1, cluster, tiles)
+    splits = _native.attention_split_limit(slots, WIDE_SPLIT_KEYS.bit_length() - 1, cluster, max(tiles, 1))
     if splits < cluster and request.sequences * tiles > RESIDENT_CLUSTERS:
         return (
             f"would leave {cluster - splits} of each {cluster} workgroups idle, in a batch that fills the GPU"

@@ -17,6 +17,7 @@ from .kernels import SOLO_KEYS, WIDE_SPLIT_KEYS, is_plain_out, is_wide
 from .request import AttentionRequest
 
 SHORT_SPLITS = 8
+"""See split_limit in hip/attention/params.h. An instance may set its own."""
 SPLIT_KEYS = 128
 SECTIONED_SPLIT_KEYS = 4096
 """For a kernel that spreads a split over a cluster by itself."""
@@ -56,6 +57,7 @@ class AttentionLaunches:
         split_bits = (self._split_keys(kernel) - 1).bit_length()
         split_groups = kernel.constants.get("sections", 1)
         short_splits = kernel.constants.get("short_splits", SHORT_SPLITS)
+        joins_splits = kernel.constants.get("joins_splits", False)  # by itself, with no workspace or merge
 
         def tiles(q_len: int) -> int:
             return _native.attention_row_tiles(q_len, request.head_ratio, tile_rows, request.listed)
@@ -66,11 +68,7 @@ class AttentionLaunches:
             count = _native.attention_split_limit(
                 request.slot_bound, split_bits, short_splits, tiles(q_len) * request.kv_heads * split_groups
             )
-            if (
-                count == 1
-                or kernel.constants.get("joins_splits")
-                or (q_len >= PREFILL_ROWS and not request.listed)
-            ):
+            if count == 1 or joins_splits or (q_len >= PREFILL_ROWS and not request.listed):
                 break
             splits[q_len] = count
 
@@ -86,7 +84,7 @@ class AttentionLaunches:
             "sequence_groups": sequence_groups,
             "groups_follow_tokens": follow_tokens,
             "heads_together": heads_together,
-            "split_bits": split_bits if splits or kernel.constants.get("joins_splits") else 0,
+            "split_bits": split_bits if splits or joins_splits else 0,
             "split_groups": split_groups,
             "short_splits": short_splits,
             "whole_heads": sequence_groups == 1 and not request.packed,

@@ -117,6 +117,15 @@ def test_the_short_way_through_decode_is_only_for_plain_calls(arrays, q_len, who
     assert (fields["whole_heads"], fields["plain_out"]) == (whole_heads, plain_out)
 
 
+PACKED_LISTS = {
+    "q": ("bfloat16", (16, 64, 576)),
+    "indices": ("int32", (16, 2048)),
+    "cu_seqlens_q": ("int32", (17,)),
+    "block_table": ("int32", (16, 1)),
+    "kv_lens": ("int32", (16,)),
+}
+
+
 def listed_mla(batch=16, heads=64, slots=2048, q_len=1, **arrays):
     return {
         "q": ("bfloat16", (batch, q_len, heads, 576)),
@@ -152,6 +161,7 @@ def test_mla_over_lists_takes_one_launch(shape):
         ({"slots": 256}, {}, "257 to 3072 keys, not 256"),
         ({"slots": 3073}, {}, "257 to 3072 keys, not 3073"),
         ({"gate": ("bfloat16", (16, 1, 64, 512))}, {}, "no gate"),
+        (PACKED_LISTS, {}, "unpacked queries"),
         ({}, {"softcap": 30.0}, "no softcap"),
     ],
 )
@@ -159,6 +169,11 @@ def test_other_mla_lists_stay_with_the_general_mla_kernel(shape, options, reason
     plan = plan_for(1, arrays=listed_mla(**shape), **options)
     assert reason in plan.declined["attention_hopper_listed_mla"]
     assert plan.kernels[0] in ("attention_hopper_mla_bfloat16", "attention_hopper_masked_mla_bfloat16")
+
+
+@pytest.mark.parametrize("shape", [{"batch": 0}, {"q_len": 0}, {"heads": 0}])
+def test_mla_lists_without_queries_launch_nothing(shape):
+    assert plan_for(1, arrays=listed_mla(**shape)).kernels == []
 
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_100", "gfx1100"])

@@ -60,8 +60,10 @@ def test_gfx11_runs_as_many_kv_heads_together_as_fit_its_smallest_l2(kv_len, hea
     assert plan_for("gfx1103", 512, kv_len, batch=3).steps[0].fields["heads_together"] == heads
 
 
-def test_split_limit_never_falls_as_a_cache_grows():
-    limits = [_native.attention_split_limit(keys, 7, 8, 1) for keys in range(20000)]
+@pytest.mark.parametrize("short_splits", [6, 8])
+def test_split_limit_never_falls_as_a_cache_grows(short_splits):
+    limits = [_native.attention_split_limit(keys, 7, short_splits, 1) for keys in range(20000)]
+    assert limits[short_splits * 128] == limits[short_splits * 256] == short_splits
     assert limits == sorted(limits)
     assert (limits[0], limits[-1]) == (1, 64)
 
