@@ -164,6 +164,11 @@ HRX_DEVICE void leave_for_cluster() {
 }
 HRX_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+template <u32 Size>
+HRX_DEVICE u32 rank_in_cluster() {
+  return static_cast<u32>(group_index()) % Size;
+}
+
 HRX_DEVICE u32 address_in_cluster(const void* own, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));

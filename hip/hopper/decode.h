@@ -65,7 +65,7 @@ class Decode {
     const u32 section_keys = ceil_div<u32>(keys, kSections * kStep) * kStep;
     // A workgroup whose section has no keys makes room for another; the barriers do not count it.
     const u32 members = kClustered ? count_bits(ballot(u64{section_keys} * lane_index() < keys)) : 1;
-    const u32 rank = static_cast<u32>(group_index()) % kCluster;
+    const u32 rank = rank_in_cluster<kCluster>();
     if (rank >= members) return;
 
     Decode wave(p, work);

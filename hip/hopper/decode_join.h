@@ -58,7 +58,7 @@ class BlockJoin {
     const QueryRow row = work.row(p, row_);
     const float factor = emit_state(p, work, row, state_, lane_index() == 0 && first_channel_ == 0);
     HRX_UNROLL
-    for (float& x : values_.value) x = factor == 0 ? 0 : x * factor;
+    for (float& x : values_.value) x = mean(x, factor);
     if constexpr (Plain) {
       const u64 packed = pack_plain_result<Element>(p, values_.value);
       if (lane_index() < kQuarter)
@@ -104,7 +104,7 @@ class BlockJoin {
     state_.sum = across_lanes<kQuarter>(part.sum_at(state_.max), add);
     const float share = Softmax<Shape>::share_of_values(part, state_);
     HRX_UNROLL
-    for (float& x : values_.value) x = across_lanes<kQuarter>(share == 0 ? 0 : x * share, add);
+    for (float& x : values_.value) x = across_lanes<kQuarter>(mean(x, share), add);
   }
 
   // Each four lanes get the block's four runs.

@@ -13,9 +13,6 @@ HRX_DEVICE float lane_value(const Accumulator* values, int slot, int run, int se
   return values[run / 2].value[run % 2 * 4 + slot * 2 + second];
 }
 
-// A row with no visible key comes out as +0, even beside rows that see NaN.
-HRX_DEVICE float mean(float value, float factor) { return factor == 0 ? 0 : value * factor; }
-
 template <class Shape>
 class Output {
   using Element = typename Shape::Element;

@@ -6,6 +6,9 @@
 
 namespace hrx::attention::hopper {
 
+// A row with no visible key comes out as +0, even beside rows that see NaN.
+HRX_DEVICE float mean(float value, float factor) { return factor == 0 ? 0 : value * factor; }
+
 // What a shape tells the softmax, besides its tiles.
 struct SoftmaxShape {
   static constexpr int kRowTiles = 1;  // for each wave

@@ -106,7 +106,7 @@ class SplitExchange {
     }
   };
 
-  static HRX_DEVICE u32 rank() { return static_cast<u32>(group_index()) % kSplits; }
+  static HRX_DEVICE u32 rank() { return rank_in_cluster<kSplits>(); }
 
   HRX_DEVICE void send_piece(Piece piece, const Run& run) {
     if (piece.first_row() >= work_.rows) return;

@@ -24,6 +24,10 @@ RESIDENT_CLUSTERS = 16
 """So many of `attention_hopper_listed_mla` fit an H100 at once, so their idle workgroups cost nothing."""
 
 
+def log2_up(value: int) -> int:
+    return (value - 1).bit_length()
+
+
 def is_plain_out(out: Operand | None, request: AttentionRequest) -> bool:
     """Whether a kernel may store its results in `out` as they are, and is then done."""
     if out is None or request.gate or request.out_q8:
@@ -129,7 +133,7 @@ def hopper_listed_mla_kernel(request: AttentionRequest, plan: Plan) -> Instance 
     if not WIDE_SPLIT_KEYS < slots <= longest:
         return f"takes lists of {WIDE_SPLIT_KEYS + 1} to {longest} keys, not {slots}"
     tiles = request.kv_heads * _native.attention_row_tiles(request.q_len, request.head_ratio, rows, True)
-    splits = _native.attention_split_limit(slots, WIDE_SPLIT_KEYS.bit_length() - 1, cluster, max(tiles, 1))
+    splits = _native.attention_split_limit(slots, log2_up(WIDE_SPLIT_KEYS), cluster, max(tiles, 1))
     if splits < cluster and request.sequences * tiles > RESIDENT_CLUSTERS:
         return (
             f"would leave {cluster - splits} of each {cluster} workgroups idle, in a batch that fills the GPU"

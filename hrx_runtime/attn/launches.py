@@ -13,7 +13,7 @@ from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT
 from ..dispatch.strides import BYTE_PAIRS, VECTORS, Access
 from ..dispatch.targets import Instance
-from .kernels import SOLO_KEYS, WIDE_SPLIT_KEYS, is_plain_out, is_wide
+from .kernels import SOLO_KEYS, WIDE_SPLIT_KEYS, is_plain_out, is_wide, log2_up
 from .request import AttentionRequest
 
 SHORT_SPLITS = 8
@@ -32,7 +32,7 @@ TENSOR_MAP_BYTES = 128
 
 def divisor_fields(name: str, value: int) -> dict[str, FieldValue]:
     """A Divisor of hip/attention/params.h. Its inverse travels as the signed number with the same bits."""
-    shift = (value - 1).bit_length()
+    shift = log2_up(value)
     inverse = ceil_div(1 << 31 + shift, value)
     return {f"{name}.inverse": inverse - (1 << 32), f"{name}.shift": shift}
 
@@ -54,7 +54,7 @@ class AttentionLaunches:
         request, tile_rows = self.request, kernel.constants["rows"]
         if not self.fields:
             return
-        split_bits = (self._split_keys(kernel) - 1).bit_length()
+        split_bits = log2_up(self._split_keys(kernel))
         split_groups = kernel.constants.get("sections", 1)
         short_splits = kernel.constants.get("short_splits", SHORT_SPLITS)
         joins_splits = kernel.constants.get("joins_splits", False)  # by itself, with no workspace or merge

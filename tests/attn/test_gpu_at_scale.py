@@ -101,7 +101,7 @@ def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, st
     options = {"causal": True, "sinks": normal(rng, 10)}
     exact, _ = attention_reference(q, k_values, v_values, kv_lens=lengths, **options)
     *pools, paging = paged(rng, (k, v), lengths, page_size=16)
-    repeated = {name: np.asarray(array)[batch] for name, array in paging.items()}
+    repeated = {name: array[batch] for name, array in paging.items()}
     out, lse = gpu.attention(q[batch], *pools, **repeated, return_lse=True, **options)
     for index, length in enumerate(lengths):
         one = slice(index, index + 1)
