@@ -14,4 +14,11 @@ HRX_DEVICE void barrier_across_roles() {
 #endif
 }
 
+// Keeps ptxas from putting later work before the stores above.
+HRX_DEVICE void issue_stores() {
+#if defined(__CUDACC__)
+  __syncwarp();
+#endif
+}
+
 }  // namespace hrx

@@ -52,15 +52,18 @@ struct DeltaParams {
 constexpr int kReciprocalBits = 30;
 
 // One token for each batch entry. Everything under an array's first axis is packed, which leaves little to
-// pass or to compute: so short a kernel feels each cache line of its arguments, and each division.
+// pass or to compute: so short a kernel feels each cache line of its arguments, and each division. What the
+// state's loads need comes first. A `per_` field is 2^kReciprocalBits over its number, rounded up.
 struct StepParams {
-  int value_heads, key_heads;
-  // 2^kReciprocalBits over each, rounded up. Adjacent heads are those in a row that read one key head.
-  int per_value_heads, per_key_heads, per_adjacent_heads;
-  Tensor<1> initial_state, final_state;            // [slot]
-  Tensor<1> state_indices, q, k, v, g, beta, out;  // [batch]
+  int value_heads, per_value_heads;
+  Tensor<1> initial_state;  // [slot]
+  Tensor<1> state_indices;  // [batch]
+  int key_heads, per_key_heads;
+  int per_adjacent_heads;  // value heads in a row that read one key head
   float scale, root_eps;
   int l2norm;
+  Tensor<1> final_state;            // [slot]
+  Tensor<1> q, k, v, g, beta, out;  // [batch]
 };
 
 struct ConvParams {

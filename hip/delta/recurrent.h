@@ -11,7 +11,7 @@ template <class Config>
 class Recurrent {
   static constexpr int kWaves = Config::threads / kWaveSize;
   using State = RecurrentState<Config, kWaves>;
-  using WaveSums = typename State::WaveSums;
+  using BandSums = typename State::BandSums;
   static constexpr int kLaneColumns = State::kLaneColumns;
   static constexpr int kKeyDim = Config::head_dim;
   static constexpr int kColumns = Config::columns;
@@ -34,8 +34,8 @@ class Recurrent {
 
   struct Shared {
     StagedToken tokens[kStagedTokens];
-    alignas(kChunkBytes) WaveSums recalled[2];  // alternating, so that a token needs one barrier
-    alignas(kChunkBytes) WaveSums outputs[kStagedTokens];
+    alignas(kChunkBytes) BandSums recalled[2];  // alternating, so that a token needs one barrier
+    alignas(kChunkBytes) BandSums outputs[kStagedTokens];
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
@@ -56,9 +56,10 @@ class Recurrent {
       HRX_NO_UNROLL
       for (int i = 0; i < count; ++i) {
         const StagedToken& staged = shared.tokens[i];
-        head.state_.step(
+        head.state_.update(
             staged.rows, [&](int row) HRX_INLINE_LAMBDA { return staged.decay[row]; }, staged.v[lane_index()],
-            staged.beta, shared.recalled[i % 2], shared.outputs[i]);
+            staged.beta, shared.recalled[i % 2]);
+        head.state_.read_out(staged.rows, shared.outputs[i]);
         if (HRX_RARELY(p.snapshots.data)) {
           HRX_SIDE_PATH("snapshots");
           head.store_snapshot(reread(p), token + i);

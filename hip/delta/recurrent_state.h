@@ -1,7 +1,7 @@
 // `columns` value columns of one head's state, in a workgroup's registers, and one token's step in float32.
 //
-// A wave holds whole rows of them, so the state moves in full cache lines and a key element is the same for
-// all lanes. The order of the sums depends on the number of waves, not on `columns`.
+// The rows are cut into bands, each held by a wave or by part of one, so the state moves in whole sectors and
+// a key element is the same for a band's lanes. The order of the sums depends only on the number of bands.
 #pragma once
 
 #include "arch/roles.h"
@@ -9,13 +9,13 @@
 
 namespace hrx::delta {
 
-template <class Config, int Waves>
+template <class Config, int Bands, int BandLanes = kWaveSize>
 class RecurrentState {
   static constexpr int kKeyDim = Config::head_dim;
-  static constexpr int kWaveRows = kKeyDim / Waves;
+  static constexpr int kBandRows = kKeyDim / Bands;
 
  public:
-  static constexpr int kLaneColumns = Config::columns / kWaveSize;
+  static constexpr int kLaneColumns = Config::columns / BandLanes;
 
   struct alignas(kLaneColumns * sizeof(float)) LaneColumns {
     float value[kLaneColumns];
@@ -23,7 +23,9 @@ class RecurrentState {
   struct alignas(kChunkBytes) KeyRows {
     float q[kKeyDim], k[kKeyDim];  // q includes the scale
   };
-  using WaveSums = LaneColumns[Waves][kWaveSize];
+  using BandSums = LaneColumns[Bands][BandLanes];
+
+  static HRX_DEVICE int lane_in_band() { return lane_index() % u32{BandLanes}; }
 
   HRX_DEVICE explicit RecurrentState(int first_column) : first_column_(first_column) {}
 
@@ -40,21 +42,21 @@ class RecurrentState {
   // The same for a square, packed and aligned matrix, in which every offset is a constant.
   HRX_DEVICE void load_packed(char* matrix) {
     HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) rows_[row] = load_whole(packed_part(matrix, row));
+    for (int row = 0; row < kBandRows; ++row) rows_[row] = load_whole(packed_part(matrix, row));
   }
   HRX_DEVICE void store_packed(char* matrix) const {
     HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) packed_part(matrix, row) = rows_[row];
+    for (int row = 0; row < kBandRows; ++row) packed_part(matrix, row) = rows_[row];
   }
 
-  // Leaves this wave's share of the token's output in `outputs`. Meets one barrier.
+  // Decays the state and writes the token into it. Meets one barrier.
   template <class DecayOfRow>
-  HRX_DEVICE void step(const KeyRows& token, const DecayOfRow& decay_of, const LaneColumns& v, float beta,
-                       WaveSums& parts, WaveSums& outputs) {
-    const int lane = lane_index();
+  HRX_DEVICE void update(const KeyRows& token, const DecayOfRow& decay_of, const LaneColumns& v, float beta,
+                         BandSums& parts) {
+    const int lane = lane_in_band();
     LaneColumns recalled = {};
     HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) {
+    for (int row = 0; row < kBandRows; ++row) {
       const float decay = decay_of(first_row() + row), k = token.k[first_row() + row];
       HRX_UNROLL
       for (int c = 0; c < kLaneColumns; ++c) {
@@ -62,36 +64,48 @@ class RecurrentState {
         recalled.value[c] = fused(k, rows_[row].value[c], recalled.value[c]);
       }
     }
-    store_whole(parts[wave_index()][lane], recalled);
+    store_whole(parts[band()][lane], recalled);
     barrier_across_roles();
 
     recalled = load_whole(parts[0][lane]);
     HRX_UNROLL
-    for (int wave = 1; wave < Waves; ++wave) {
-      const LaneColumns part = load_whole(parts[wave][lane]);
+    for (int other = 1; other < Bands; ++other) {
+      const LaneColumns part = load_whole(parts[other][lane]);
       HRX_UNROLL
       for (int c = 0; c < kLaneColumns; ++c) recalled.value[c] += part.value[c];
     }
-    LaneColumns written = v, output = {};
+    LaneColumns written = v;
     HRX_UNROLL
     for (int c = 0; c < kLaneColumns; ++c) written.value[c] = beta * (written.value[c] - recalled.value[c]);
     HRX_UNROLL
-    for (int row = 0; row < kWaveRows; ++row) {
-      const float q = token.q[first_row() + row], k = token.k[first_row() + row];
+    for (int row = 0; row < kBandRows; ++row) {
+      const float k = token.k[first_row() + row];
       HRX_UNROLL
-      for (int c = 0; c < kLaneColumns; ++c) {
+      for (int c = 0; c < kLaneColumns; ++c)
         rows_[row].value[c] = fused(k, written.value[c], rows_[row].value[c]);
-        output.value[c] = fused(q, rows_[row].value[c], output.value[c]);
-      }
     }
-    store_whole(outputs[wave_index()][lane], output);
+  }
+
+  // Leaves this band's share of the token's output in `outputs`.
+  HRX_DEVICE void read_out(const KeyRows& token, BandSums& outputs) const {
+    LaneColumns output = {};
+    HRX_UNROLL
+    for (int row = 0; row < kBandRows; ++row) {
+      const float q = token.q[first_row() + row];
+      HRX_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) output.value[c] = fused(q, rows_[row].value[c], output.value[c]);
+    }
+    store_whole(outputs[band()][lane_in_band()], output);
   }
 
  private:
-  static HRX_DEVICE int first_row() { return wave_index() * kWaveRows; }
+  static HRX_DEVICE int band() {
+    return BandLanes == kWaveSize ? wave_index() : thread_index() / u32{BandLanes};
+  }
+  static HRX_DEVICE int first_row() { return band() * kBandRows; }
 
   HRX_DEVICE LaneColumns& packed_part(char* matrix, int row) const {
-    const u32 first = first_row() * kKeyDim + first_column_ + lane_index() * kLaneColumns;
+    const u32 first = first_row() * kKeyDim + first_column_ + lane_in_band() * kLaneColumns;
     return at<LaneColumns>(matrix + first * u32{sizeof(float)} + row * kKeyDim * sizeof(float));
   }
 
@@ -100,21 +114,21 @@ class RecurrentState {
   HRX_DEVICE void for_each_part(const Tensor<Rank>& tensor, char* matrix, const Move& move) {
     const i64 row_stride_bytes = tensor.stride_bytes[Rank - 2];
     const i64 column_stride_bytes = tensor.stride_bytes[Rank - 1];
-    const int column = first_column_ + pinned(lane_index()) * kLaneColumns;
+    const int column = first_column_ + pinned(lane_in_band()) * kLaneColumns;
     const int rows = tensor.extent[Rank - 2] - pinned(first_row());
     const int columns = tensor.extent[Rank - 1] - column;
     char* address = matrix + first_row() * row_stride_bytes + column * column_stride_bytes;
-    const bool whole = rows >= kWaveRows && columns >= kLaneColumns && column_stride_bytes == sizeof(float) &&
+    const bool whole = rows >= kBandRows && columns >= kLaneColumns && column_stride_bytes == sizeof(float) &&
                        (reinterpret_cast<u64>(address) | row_stride_bytes) % sizeof(LaneColumns) == 0;
     if (whole) {
       HRX_UNROLL
-      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+      for (int row = 0; row < kBandRows; ++row, address += row_stride_bytes) {
         move(at<LaneColumns>(address), rows_[row]);
       }
     } else {
       HRX_SIDE_PATH("strided state");
       HRX_UNROLL
-      for (int row = 0; row < kWaveRows; ++row, address += row_stride_bytes) {
+      for (int row = 0; row < kBandRows; ++row, address += row_stride_bytes) {
         HRX_UNROLL
         for (int c = 0; c < kLaneColumns; ++c) {
           if (row < rows && c < columns)
@@ -125,7 +139,7 @@ class RecurrentState {
   }
 
   const int first_column_;
-  LaneColumns rows_[kWaveRows] = {};
+  LaneColumns rows_[kBandRows] = {};
 };
 
 }  // namespace hrx::delta

@@ -15,7 +15,9 @@ namespace hrx::delta {
 template <class Config>
 class SingleStep {
   static constexpr int kStateWaves = Config::threads / kWaveSize - 1;
-  using State = RecurrentState<Config, kStateWaves>;
+  static constexpr int kBands = 8;  // as in decode, for its bits
+  static constexpr int kBandLanes = kStateWaves * kWaveSize / kBands;
+  using State = RecurrentState<Config, kBands, kBandLanes>;
   using LaneColumns = typename State::LaneColumns;
   static constexpr DType kType = Config::Element::dtype;
   static constexpr u32 kWidth = Config::head_dim, kColumns = Config::columns;
@@ -37,8 +39,8 @@ class SingleStep {
 
   struct Shared {
     typename State::KeyRows rows;
-    alignas(kChunkBytes) typename State::WaveSums recalled, outputs;
-    LaneColumns v[kWaveSize];
+    alignas(kChunkBytes) typename State::BandSums recalled, outputs;
+    LaneColumns v[kWaveSize];  // from every lane: under a branch, v's load would be moved after the norm
     float decay, beta;
   };
 
@@ -60,13 +62,17 @@ class SingleStep {
     state.load_packed(matrix_of(p.initial_state, work));
     barrier_across_roles();
     const float decay = shared.decay;
-    state.step(
-        shared.rows, [&](int) HRX_INLINE_LAMBDA { return decay; }, shared.v[lane_index()], shared.beta,
-        shared.recalled, shared.outputs);
+    state.update(
+        shared.rows, [&](int) HRX_INLINE_LAMBDA { return decay; }, shared.v[State::lane_in_band()],
+        shared.beta, shared.recalled);
     // Storing first ends the kernel sooner, but takes more registers.
-    if constexpr (!Config::stores_first) barrier_across_roles();
-    state.store_packed(matrix_of(p.final_state, work));
-    if constexpr (Config::stores_first) barrier_across_roles();
+    if constexpr (Config::stores_first) {
+      state.store_packed(matrix_of(p.final_state, work));
+      issue_stores();
+    }
+    state.read_out(shared.rows, shared.outputs);
+    barrier_across_roles();
+    if constexpr (!Config::stores_first) state.store_packed(matrix_of(p.final_state, work));
   }
 
   // Half of the wave takes q and the other half k.
@@ -75,7 +81,7 @@ class SingleStep {
     const u32 key_head = turn - quotient(turn, p.per_key_heads) * p.key_heads;
     const u32 key_offset_bytes = (key_head * kWidth + piece_channel(0)) * sizeof(u16);
     const u32 value_offset_bytes =
-        (work.head * kWidth + work.first_column + lane_index() * kLaneColumns) * sizeof(u16);
+        (work.head * kWidth + work.first_column + State::lane_in_band() * kLaneColumns) * sizeof(u16);
     const bool is_key = lane_index() >= kRowLanes;
     const char *q = locate(p.q, work.batch), *k = locate(p.k, work.batch);
     const Chunk row = at<Chunk>((is_key ? k : q) + key_offset_bytes);
@@ -96,11 +102,12 @@ class SingleStep {
     Halves output = {};
     if (work.slot >= 0) {
       barrier_across_roles();  // the token is staged
-      barrier_across_roles();  // the one within the step
+      barrier_across_roles();  // the one within the update
       barrier_across_roles();  // the outputs are ready
       output = sum_outputs(shared);
     }
-    at<Halves>(locate(p.out, work.batch) + value_offset_bytes) = output;
+    if (kBandLanes == kWaveSize || lane_index() < kBandLanes)
+      at<Halves>(locate(p.out, work.batch) + value_offset_bytes) = output;
   }
 
   static HRX_DEVICE u32 quotient(u32 dividend, u32 reciprocal) {
@@ -118,8 +125,8 @@ class SingleStep {
   static HRX_DEVICE Halves sum_outputs(const Shared& shared) {
     LaneColumns sums = {};
     HRX_UNROLL
-    for (const auto& wave : shared.outputs) {
-      const LaneColumns part = load_whole(wave[lane_index()]);
+    for (const auto& band : shared.outputs) {
+      const LaneColumns part = load_whole(band[State::lane_in_band()]);
       HRX_UNROLL
       for (int c = 0; c < kLaneColumns; ++c) sums.value[c] += part.value[c];
     }

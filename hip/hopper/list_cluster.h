@@ -31,7 +31,6 @@ class ListCluster : Attention<Config> {
     const Work work = find_split(p);
     Exchange exchange(work, shared.gates, reinterpret_cast<typename Exchange::Inbox&>(shared.keys));
     if (from_first_lane(thread_index() < kSquadThreads)) {
-      KeysAhead<Shape>::prefetch_list(p, work);
       shed_registers_to<Config::loader_registers>();
       barrier_across_roles();
       Loader<Shape>(p, shared).send_keys(work);
@@ -48,7 +47,7 @@ class ListCluster : Attention<Config> {
 
   // find_work for what this kernel takes. A split past the last has no slots.
   static HRX_DEVICE Work find_split(const Params& p) {
-    const u32 item = static_cast<u32>(group_index()) / kCluster, split = group_index() - item * kCluster;
+    const u32 item = static_cast<u32>(group_index()) / kCluster, split = rank_in_cluster<kCluster>();
     const u32 head = divide(item, p.by_sequence_groups), tile = item - head * p.sequence_groups;
     const int batch = divide(head, p.by_kv_heads);
     Work work = {};

@@ -9,6 +9,8 @@ from .request import DeltaRequest
 
 RECIPROCAL_ONE = 2**30
 """The kernel divides by reciprocals in this fixed point, exactly while dividend x divisor is within it."""
+FEW_STEP_HEADS = 64
+"""Below this many in the batch, narrower workgroups share the GPU more evenly. That changes no bit."""
 
 
 def match_step(request: DeltaRequest, plan: Plan) -> str | None:
@@ -42,7 +44,8 @@ def match_step(request: DeltaRequest, plan: Plan) -> str | None:
     if all_heads == 0:
         return None
 
-    kernel = plan.instance(f"delta_step_d128_{element}")
+    group = "delta_step_d128_split" if all_heads < FEW_STEP_HEADS else "delta_step_d128"
+    kernel = plan.instance(f"{group}_{element}")
     adjacent_heads = 1 if request.tiled_heads else request.v_heads // request.k_heads
     plan.launch(
         kernel,

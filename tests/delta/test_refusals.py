@@ -83,7 +83,7 @@ def test_what_the_single_step_takes(rng, shape, change, reason):
     if reason:
         assert reason in plan.declined["delta_step"]
     else:
-        assert plan.kernels == ["delta_step_d128_float16"]
+        assert plan.kernels == ["delta_step_d128_split_float16"]
 
 
 def plan_for(architecture, batch=1, tokens=1, v_heads=1, dk=128, dtype="float16"):
@@ -107,6 +107,8 @@ def plan_for(architecture, batch=1, tokens=1, v_heads=1, dk=128, dtype="float16"
         ("sm_90", {"tokens": 16, "dtype": "float32"}, "delta_scan_d128"),
         ("sm_90", {"tokens": 16, "dk": 64}, "delta_scan_d64"),
         ("sm_100", {"tokens": 16}, "delta_scan_d128"),
+        ("sm_90", {"batch": 3, "v_heads": 21}, "delta_step_d128_split_float16"),
+        ("sm_90", {"batch": 2, "v_heads": 32}, "delta_step_d128_float16"),
         ("sm_90", {"batch": 640, "v_heads": 48}, "delta_step_d128_float16"),
         ("gfx1100", {"v_heads": 2**15}, "delta_step_d128_float16"),
         ("gfx1100", {"v_heads": 2**15 + 1}, "delta_decode_d128"),

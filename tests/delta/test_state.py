@@ -59,14 +59,15 @@ def test_split_and_whole_heads_give_the_same_bits(backend, rng):
 @each_16_bit_type
 @pytest.mark.parametrize("gates", [np.float32, None], ids=["float32 gates", "16-bit gates"])
 @pytest.mark.parametrize("options", [{}, {"l2norm": False, "head_map": "tiled"}], ids=["norm", "tiled"])
-def test_the_single_step_gives_the_bits_of_decode(backend, rng, dtype, gates, options):
-    q, k, v, g, beta = random_inputs(rng, 1, (2, 4), dk=128, batch=3, dtype=dtype)
+@pytest.mark.parametrize(("v_heads", "group"), [(4, "delta_step_d128_split"), (22, "delta_step_d128")])
+def test_the_single_step_gives_the_bits_of_decode(backend, rng, dtype, gates, options, v_heads, group):
+    q, k, v, g, beta = random_inputs(rng, 1, (2, v_heads), dk=128, batch=3, dtype=dtype)
     inputs = (q, k, v, g.astype(gates or dtype), beta.astype(gates or dtype))
     v[1] = np.nan
     pool = random_state(rng, inputs, 4)
     options = {**options, "state_indices": [3, -1, 0]}
     plan = backend.explain(hrx.gated_delta_rule, *inputs, initial_state=pool, **options)
-    assert plan.kernels[-1] == f"delta_step_d128_{dtype.name}"
+    assert plan.kernels[-1] == f"{group}_{dtype.name}"
     packed = [x.swapaxes(0, 1) for x in inputs]
     out, state = delta_rule(backend, packed, initial_state=pool.copy(), cu_seqlens=[0, 1, 2, 3], **options)
     assert_same_bits(
