@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--simulator", help="the absolute path of another build of simulator.so")
     parser.addoption("--gpu-shard", metavar="I/N", help="only every Nth test that needs a GPU, from the Ith")
+    parser.addoption("--repeats", type=int, default=250, help="how often a GPU call must give the same bits")
 
 
 def pytest_configure(config):
@@ -39,6 +40,11 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=needs_gpu)], scope="session")
 def backend(request):
     return Backend(on_gpu=request.param == "gpu")
+
+
+@pytest.fixture
+def repeats(request):
+    return range(request.config.getoption("--repeats"))
 
 
 @pytest.fixture

@@ -179,10 +179,10 @@ def test_mla_over_lists_gives_the_same_bits_to_any_out_and_batch(
     ("q_len", "d", "listed"),
     [(1, 128, 0), (300, 64, 0), (300, 128, 0), (300, 256, 0), (1, 576, 0), (2, 576, 2048)],
 )
-def test_250_repeats_give_the_same_bits(q_len, d, listed):
+def test_repeats_give_the_same_bits(repeats, q_len, d, listed):
     torch.manual_seed(0)
     q, k = (torch.randn(3, n, heads, d, device="cuda").bfloat16() for n, heads in ((q_len, 32), (9000, 4)))
     indices = torch.randint(9000, (3, q_len, listed), device="cuda") if listed else None
     attend = partial(hrx.attention, q, k, k[..., :512], causal=True, indices=indices)
     first = attend()
-    assert all(torch.equal(attend(), first) for _ in range(250))
+    assert all(torch.equal(attend(), first) for _ in repeats)

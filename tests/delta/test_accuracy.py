@@ -1,5 +1,7 @@
 """The delta rule against a float64 recurrence."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,16 @@ def test_lengths(backend, rng, tokens, width, dtype):
 def test_8192_tokens(rng, dtype):
     inputs = random_inputs(rng, 8192, dk=128, dtype=dtype)
     assert_accurate(Backend(on_gpu=True), inputs, initial_state=random_state(rng, inputs))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (9, 1), (3, 4), (1, 300)])
+def test_repeats_give_the_same_bits(repeats, rng, batch, tokens):
+    arrays = random_inputs(rng, tokens, (16, 48), dk=128, batch=batch)
+    *inputs, state = (torch.from_numpy(x).cuda() for x in (*arrays, random_state(rng, arrays)))
+    call = partial(hrx.gated_delta_rule, *inputs, initial_state=state, l2norm=True)
+    first = call()
+    assert all(all(map(torch.equal, call(), first)) for _ in repeats)
 
 
 @needs_gpu
