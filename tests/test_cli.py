@@ -133,8 +133,9 @@ def test_isa(capsys):
 
 
 @needs_gpu
-def test_bench_reports_ratios_on_the_gpu(tmp_path):
-    assert main(["bench", "D4", "--json", str(tmp_path / "results.json")]) == 0
+def test_bench_reports_ratios_on_the_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr("hrx_runtime.bench.timing.GEMM_SIZE", 256)  # the real one is too slow for racecheck
+    assert main(["bench", "D4", "--replays", "3", "--json", str(tmp_path / "results.json")]) == 0
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert row["ratios"]["FA2"] == row["peers"]["FA2"]["microseconds"] / row["ours"]["microseconds"]
     assert 0 < row["ours"]["error"] < 1e-4

@@ -34,9 +34,10 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_threads_each_on_their_own_stream(device):
+def test_threads_each_on_their_own_stream(device, repeats):
     """The threads go first, so they also race to plan. Each shape is met by all, with other contents."""
-    lengths = [(1, 700), (19, 90), (3, 333), (35, 61)] * (50 if device == "cuda" else 1)
+    shapes = [(1, 700), (19, 90), (3, 333), (35, 61)]
+    lengths = [shapes[turn % 4] for turn in repeats] if device == "cuda" else shapes
     start = threading.Barrier(THREADS)
 
     def calls(thread):
