@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...delta import api, reference
-from ...delta.matchers import FEW_HEADS
+from ...delta.step import FEW_STEP_HEADS
 from ..problem import Case, Measure, Problem, Source
 from ..promises import as_tuple
 
@@ -44,10 +44,10 @@ def _rule(dtype: str, d: int, tokens: int | None, source: Source) -> Problem:
     return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype)
 
 
-def _wide_step(source: Source) -> Problem:
+def _wide_step(dtype: str, source: Source) -> Problem:
     """Enough heads that none is split over workgroups, though a sequence's are when it runs alone."""
-    arguments = rule_inputs(source, "float16", (2, 1, FEW_HEADS // 2, 128), 2)
-    return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, "float16")
+    arguments = rule_inputs(source, dtype, (2, 1, FEW_STEP_HEADS // 2, 128), 2)
+    return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype)
 
 
 def _normed_rule(source: Source) -> Problem:
@@ -87,7 +87,8 @@ CASES: dict[str, Case] = {
     "delta decode with its norm": _normed_rule,
     "delta step float16": partial(_rule, "float16", 128, 1),
     "delta step bfloat16": partial(_rule, "bfloat16", 128, 1),
-    "delta step with many heads": _wide_step,
+    "delta step with many heads float16": partial(_wide_step, "float16"),
+    "delta step with many heads bfloat16": partial(_wide_step, "bfloat16"),
     "delta general float32": partial(_rule, "float32", 130, 3),
     "causal_conv1d width 4": partial(_conv, 4),
     "causal_conv1d width 7": partial(_conv, 7),
