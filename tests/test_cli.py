@@ -134,7 +134,9 @@ def test_isa(capsys):
 
 @needs_gpu
 def test_bench_reports_ratios_on_the_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr("hrx_runtime.bench.timing.GEMM_SIZE", 256)  # the real one is too slow for racecheck
+    # Less work, since racecheck slows every launch.
+    monkeypatch.setattr("hrx_runtime.bench.timing.GEMM_SIZE", 256)
+    monkeypatch.setattr("hrx_runtime.bench.timing.EAGER_CALLS", 3)
     assert main(["bench", "D4", "--replays", "3", "--json", str(tmp_path / "results.json")]) == 0
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert row["ratios"]["FA2"] == row["peers"]["FA2"]["microseconds"] / row["ours"]["microseconds"]
