@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--simulator", help="the absolute path of another build of simulator.so")
     parser.addoption("--gpu-shard", metavar="I/N", help="only every Nth test that needs a GPU, from the Ith")
     parser.addoption("--repeats", type=int, default=250, help="how often a GPU call must give the same bits")
+    parser.addoption("--threads", type=int, default=6, help="how many threads call the library at once")
 
 
 def pytest_configure(config):
@@ -45,6 +46,11 @@ def backend(request):
 @pytest.fixture
 def repeats(request):
     return range(request.config.getoption("--repeats"))
+
+
+@pytest.fixture
+def threads(request):
+    return request.config.getoption("--threads")
 
 
 @pytest.fixture

@@ -143,10 +143,10 @@ def test_the_plan_cache_is_bounded():
     assert ATTENTION.dispatcher.cached_plans() <= 1024
 
 
-def test_calls_from_several_threads(backend, rng):
+def test_calls_from_several_threads(backend, rng, threads):
     _, k, v = random_qkv(rng, 1, 200)
     queries = [normal(rng, (1, q_len, 8, 64)) for q_len in range(1, 25)]
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         together = list(pool.map(lambda q: backend.attention(q, k, v, causal=True), queries))
     for q, out in zip(queries, together, strict=True):
         assert_same_bits(out, backend.attention(q, k, v, causal=True))

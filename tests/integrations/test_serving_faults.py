@@ -15,8 +15,6 @@ import torch
 import hrx_runtime as hrx
 from hrx_runtime.bench import soak
 
-THREADS = 6
-
 
 def work(device, seed, q_len, kv_len=300):
     """Split decodes and the delta rule's prefill have workspaces, which two calls must not share."""
@@ -34,11 +32,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_threads_each_on_their_own_stream(device, repeats):
+def test_threads_each_on_their_own_stream(device, repeats, threads):
     """The threads go first, so they also race to plan. Each shape is met by all, with other contents."""
     shapes = [(1, 700), (19, 90), (3, 333), (35, 61)]
     lengths = [shapes[turn % 4] for turn in repeats] if device == "cuda" else shapes
-    start = threading.Barrier(THREADS)
+    start = threading.Barrier(threads)
 
     def calls(thread):
         return [work(device, 1000 * thread + index, *pair) for index, pair in enumerate(lengths)]
@@ -51,12 +49,12 @@ def test_threads_each_on_their_own_stream(device, repeats):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        with ThreadPoolExecutor(THREADS) as pool:
-            together = list(pool.map(serve, range(THREADS)))
+        with ThreadPoolExecutor(threads) as pool:
+            together = list(pool.map(serve, range(threads)))
     finally:
         sys.setswitchinterval(interval)
     torch.testing.assert_close(
-        together, [calls(thread) for thread in range(THREADS)], rtol=0, atol=0, check_device=False
+        together, [calls(thread) for thread in range(threads)], rtol=0, atol=0, check_device=False
     )
 
 
