@@ -32,6 +32,7 @@ def pytest_configure(config):
         targets.SIMULATOR = replace(targets.SIMULATOR, images=path)
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that the shards share what it selects
 def pytest_collection_modifyitems(config, items):
     if shard := config.getoption("--gpu-shard"):
         first, step = map(int, shard.split("/"))
