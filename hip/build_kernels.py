@@ -25,6 +25,9 @@ FAMILIES = ("gfx11", "nvidia")
 ELEMENT_TYPES = {"float16": "Float16", "bfloat16": "BFloat16"}
 WARNINGS = ["-Wall", "-Wextra"]
 AMD_FLAGS = ["-O3", "-ffp-contract=off", "-nogpulib"]
+# On gfx11 a dual-issue pair can read a register too early (llvm/llvm-project#220348), and clang 22 forms such
+# pairs. Without any, no compiler can.
+GFX11_FLAGS = ["-mllvm", "-amdgpu-enable-vopd=0"]
 
 
 def read_instances() -> dict[str, dict[str, Any]]:
@@ -124,7 +127,8 @@ def build_gfx11(args: argparse.Namespace) -> None:
     # Generic targets exist only in code object v6; the named ones stay loadable on older ROCm.
     version = f"-mcode-object-version={6 if args.arch.endswith('generic') else 5}"
     clang += ["--target=amdgcn-amd-amdhsa", f"-mcpu={args.arch}", version]
-    run(*clang, *AMD_FLAGS, "-Xclang", "-disable-llvm-passes", "-S", args.source, "-o", listing)
+    flags = AMD_FLAGS + (GFX11_FLAGS if args.arch.startswith("gfx11") else [])
+    run(*clang, *flags, "-Xclang", "-disable-llvm-passes", "-S", args.source, "-o", listing)
     run(*clang, "-c", listing, "-o", linkable)
     run(*linker, "-shared", "--no-undefined", linkable, "-o", args.image)
     args.image.with_suffix(".json").write_text(json.dumps(read_figures(listing.read_text(), args.arch)))

@@ -23,11 +23,10 @@ KINDS = {
     "vector": r"v_",
     "lds": r"ds_",
     "global": r"(global|flat|buffer|scratch)_",
+    "hint": r"s_(delay_alu|clause|waitcnt_depctr|wait_alu)",
     "wait": r"s_wait(cnt$|_(load|ds|km)|cnt_vscnt)|s_barrier($|_wait)",
     "scalar": r"s_",
 }
-# Directives and scheduling hints.
-SKIPPED = (".", "s_delay_alu", "s_clause", "s_waitcnt_depctr", "s_wait_alu")
 ISSUE_CYCLES = {"transcendental": 4, "vector": 1, "lds": 1, "global": 1}
 COUNTERS = {
     "vmcnt": "global_load",
@@ -75,7 +74,7 @@ def read_blocks(listing: str) -> tuple[dict[str, Block], dict[str, set[str]]]:
         code, _, comment = line.strip().partition(";")
         if label := LABEL.match(line):
             blocks.append(Block(label[1]))
-        elif code and not code.startswith(SKIPPED):
+        elif code and not code.startswith("."):
             blocks[-1].instructions.append(code)
             blocks[-1].successors += TARGET.findall(code)
         block = blocks[-1]
@@ -153,11 +152,11 @@ def hot_loop(listing: str, wmma_cycles: int) -> dict[str, Any] | None:
         if block.loop and header in (block.loop, *outer[block.loop])
     }
     cycles = ISSUE_CYCLES | {"wmma": wmma_cycles}
-    turn = costliest_turn(body, header, cycles)
+    turn = [line for line in costliest_turn(body, header, cycles) if kind_of(mnemonic(line)) != "hint"]
     mix = count_kinds(turn)
     total = sum(mix[kind] * each for kind, each in cycles.items())
     return {
-        "mix": {kind: mix[kind] for kind in KINDS},
+        "mix": {kind: mix[kind] for kind in KINDS if kind != "hint"},
         "wmma_share": round(mix["wmma"] * wmma_cycles / max(total, 1), 4),
         "wmmas_over_lds_loads": count_overlapped(turn, "ds_load"),
         "wmmas_over_global_loads": count_overlapped(turn, "global_load"),

@@ -2,10 +2,9 @@
 
 import argparse
 import json
-import runpy
 from dataclasses import replace
-from pathlib import Path
 
+import listing
 import pytest
 
 from hrx_runtime.dispatch.targets import instances
@@ -55,8 +54,8 @@ LISTING = """\
 """
 
 
-def hot_loop(listing):
-    return runpy.run_path(Path(__file__).parents[2] / "hip/listing.py")["hot_loop"](listing, 32)
+def hot_loop(text):
+    return listing.hot_loop(text, 32)
 
 
 def test_the_costliest_turn_outside_the_side_paths_is_counted():
@@ -93,7 +92,7 @@ def test_occupancy(changes, large, small):
     assert (figures.occupancy("large"), figures.occupancy("small")) == (large, small)
 
 
-@each_architecture
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gfx12-generic"])
 def test_every_kernel_fits(architecture):
     kernels = read_figures(architecture)
     assert kernels.keys() == instances("gfx11").keys()
