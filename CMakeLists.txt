@@ -3,7 +3,7 @@ project(hrx_runtime LANGUAGES CXX)
 
 option(HRX_TESTS "Build the C++ tests" OFF)
 option(HRX_WERROR "Treat warnings as errors" OFF)
-set(HRX_GFX11_ARCHS "gfx1100;gfx1151;gfx11-generic" CACHE STRING "AMD architectures to build")
+set(HRX_GFX11_ARCHS "gfx1100;gfx1151;gfx11-generic;gfx12-generic" CACHE STRING "AMD architectures to build")
 set(HRX_CUDA_ARCHS "80,90" CACHE STRING "NVIDIA architectures to build where nvcc is found; empty for none")
 set(HRX_CLANG "" CACHE FILEPATH "A clang with the AMDGPU target and ld.lld beside it; ziglang's by default")
 

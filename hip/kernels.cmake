@@ -11,9 +11,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} ${script} sources ${generated} ${ke
 include(${generated}/instances.cmake)
 install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels)
 
-# Further arguments name the instances.
 function(add_simulator target)
-  list(TRANSFORM ARGN REPLACE ".+" "${generated}/\\0.cpp" OUTPUT_VARIABLE sources)
+  list(TRANSFORM gfx11_instances REPLACE ".+" "${generated}/\\0.cpp" OUTPUT_VARIABLE sources)
   add_library(${target} MODULE ${sources})
   set_target_properties(${target} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${kernels} UNITY_BUILD ON
                                              UNITY_BUILD_BATCH_SIZE 16)
@@ -21,7 +20,7 @@ function(add_simulator target)
   target_link_libraries(${target} PRIVATE hrx_simulator)
   install(TARGETS ${target} DESTINATION hrx_runtime/kernels)
 endfunction()
-add_simulator(simulator ${gfx11_instances})
+add_simulator(simulator)
 
 # One step of the script for one instance. OPTIONS go to the script, and the rest to add_custom_command.
 function(add_step step folder name source output)
@@ -42,33 +41,33 @@ function(add_image_folder folder)
   install(DIRECTORY ${kernels}/${folder} DESTINATION hrx_runtime/kernels)
 endfunction()
 
-# Further arguments name the instances. The chips of a generation share each kernel's optimised IR.
-function(add_amd_images folder arch)
+# The chips of a generation share each kernel's optimised IR.
+function(add_amd_images arch)
   string(SUBSTRING ${arch} 0 5 generation)
   set(ir_folder ir-${generation})
   file(MAKE_DIRECTORY ${generated}/${ir_folder})
-  foreach(name IN LISTS ARGN)
+  foreach(name IN LISTS gfx11_instances)
     set(ir ${generated}/${ir_folder}/${name}.ll)
     get_source_file_property(has_step ${ir} GENERATED)
     if(NOT has_step)
       add_step(ir ${ir_folder} ${name} ${generated}/${name}.cpp ${ir} DEPFILE ${generated}/${ir_folder}/${name}.d
                OPTIONS --arch=${generation}-generic --clang=${HRX_CLANG})
     endif()
-    set(image ${kernels}/${folder}/${name}.hsaco)
-    add_step(gfx11 ${folder} ${name} ${ir} ${image} DEPENDS ${listing_reader}
+    set(image ${kernels}/${arch}/${name}.hsaco)
+    add_step(gfx11 ${arch} ${name} ${ir} ${image} DEPENDS ${listing_reader}
              OPTIONS --arch=${arch} --clang=${HRX_CLANG})
     list(APPEND images ${image})
   endforeach()
-  add_image_folder(${folder} ${images})
+  add_image_folder(${arch} ${images})
   # Make would otherwise build a shared file for two targets at once.
   if(NOT CMAKE_GENERATOR MATCHES Ninja AND previous_amd_folder)
-    add_dependencies(${folder} ${previous_amd_folder})
+    add_dependencies(${arch} ${previous_amd_folder})
   endif()
-  set(previous_amd_folder ${folder} PARENT_SCOPE)
+  set(previous_amd_folder ${arch} PARENT_SCOPE)
 endfunction()
 
 foreach(arch IN LISTS HRX_GFX11_ARCHS)
-  add_amd_images(${arch} ${arch} ${gfx11_instances})
+  add_amd_images(${arch})
 endforeach()
 
 if(HRX_TESTS)

@@ -1,4 +1,4 @@
-// v_wmma_f32_16x16x16 in gfx11's and gfx12's layouts, both with gfx11's rounding.
+// v_wmma_f32_16x16x16 with gfx11's and gfx12's layouts and rounding.
 #pragma once
 
 #include <cstdint>

@@ -9,6 +9,9 @@
 
 namespace hrx {
 
+// The sign of a zero product moves a WMMA sum, so a weight of 0 does not hide a finite value.
+constexpr bool kZeroProductsMoveSums = true;
+
 struct Operand {
   static constexpr int kWords = 8;
   u32 word[kWords];

@@ -9,6 +9,8 @@
 
 namespace hrx {
 
+constexpr bool kZeroProductsMoveSums = false;
+
 struct Operand {
   static constexpr int kWords = 4;
   u32 word[kWords];

@@ -14,10 +14,6 @@ namespace hrx {
 
 constexpr int kRowSlots = 1;
 
-// On gfx11 the sign of a zero product moves a WMMA sum, so a weight of 0 does not hide a finite value.
-// gfx12 is taken to be no kinder.
-constexpr bool kZeroProductsMoveSums = true;
-
 // A load that only some lanes make costs a branch.
 constexpr bool kPredicatedLoads = false;
 

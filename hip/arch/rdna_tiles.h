@@ -10,10 +10,11 @@ HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b)
   wmma<T::dtype>(b.word, a.word, c.value);
 }
 
-// As multiply_add, but finite entries of `b` that meet +0 in `a` cannot move a bit of the sum: the
+// As multiply_add, but finite entries of `b` that meet +0 in `a` cannot move a bit of the sum. On gfx11 the
 // positive and the negative entries go in separately, so each zero product has a fixed sign.
 template <class T>
 HRX_DEVICE void multiply_add_hiding(Accumulator& c, const Operand& a, const Operand& b) {
+  if constexpr (!kZeroProductsMoveSums) return multiply_add<T>(c, a, b);
   Operand part;
   HRX_UNROLL
   for (int i = 0; i < Operand::kWords; ++i) part.word[i] = packed_max<short>(b.word[i], 0);

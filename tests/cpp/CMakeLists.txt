@@ -6,7 +6,6 @@ endfunction()
 
 add_check(overlap overlap_test.cpp hrx_launcher)
 add_check(wave wave_test.cpp hrx_simulator)
-add_check(wmma wmma_test.cpp hrx_simulator)
 
 # The fibers that processors other than x86-64 use.
 list(TRANSFORM simulator_sources PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE portable_sources)

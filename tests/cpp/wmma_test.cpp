@@ -1,4 +1,4 @@
-// The simulated WMMA: its layout, its rounding, and what gfx11.h does about that rounding.
+// Built for gfx11 and for gfx12: the simulated WMMA's rounding, and what the arch file does about it.
 #include <cmath>
 #include <random>
 
@@ -7,6 +7,8 @@
 
 using namespace hrx;
 
+constexpr bool kGfx12 = Operand::kWords == 4;
+
 struct Product {
   float a[16][16], b[16][16], c[16][16];
   bool hiding;
@@ -14,8 +16,9 @@ struct Product {
 
 Operand operand_of(const float (&matrix)[16][16]) {
   const float* row = matrix[accumulator_row(lane_index(), 0)];
+  if (kGfx12) row += 8 * half_wave(lane_index());
   Operand operand;
-  for (int i = 0; i < 8; ++i) operand.word[i] = pack_pair<Float16>(row[2 * i], row[2 * i + 1]);
+  for (int i = 0; i < Operand::kWords; ++i) operand.word[i] = pack_pair<Float16>(row[2 * i], row[2 * i + 1]);
   return operand;
 }
 
@@ -59,6 +62,28 @@ void check_a_negative_zero_takes_a_unit() {
   CHECK(multiplied(product).c[0][0] == -0x1p-23f);
 }
 
+// The sum of `c` and the products `a[i] * b[i]`, which the unit takes in its first step.
+float first_step(float c, std::initializer_list<std::pair<float, float>> products) {
+  Product product = {};
+  product.c[0][0] = c;
+  int k = 0;
+  for (const auto& [a, b] : products) product.a[0][k] = a, product.b[0][k++] = b;
+  return multiplied(product).c[0][0];
+}
+
+void check_gfx12_rounding() {
+  CHECK(first_step(1, {{1, -1}, {0, -5}}) == 0);
+  // Four products are one step: two at a time, each half of an ulp would round away.
+  CHECK(first_step(1, {{0x1p-12f, 0x1p-12f}, {0, 0}, {0x1p-12f, 0x1p-12f}}) == 1 + 0x1p-23f);
+  // Within a pair, a product is rounded down to 2^-24 of the other's binade.
+  CHECK(first_step(-1, {{1, 1}, {0x1p-13f, 0x1p-13f}}) == 0);
+  CHECK(first_step(-1, {{1, 1}, {0x1p-13f, -0x1p-13f}}) == -0x1p-24f);
+  // A pair is summed before it meets the coarser unit of the other.
+  CHECK(first_step(-1, {{1, 1}, {0, 0}, {0x1p-12f, 0x1p-13f}, {0x1p-12f, 0x1p-13f}}) == 0x1p-24f);
+  CHECK(first_step(-0x1p-30f, {{1, 1}, {1, -1}}) == 0);
+  CHECK(first_step(0x1p-140f, {}) == 0x1p-140f);
+}
+
 // Returns how many sums change when the entries of b that meet zeros in a are rewritten.
 int sums_moved_by_hidden_entries(bool hiding) {
   std::mt19937 random(1);
@@ -86,7 +111,7 @@ int sums_moved_by_hidden_entries(bool hiding) {
 
 int main() {
   check_float16_conversions();
-  check_a_negative_zero_takes_a_unit();
-  CHECK(sums_moved_by_hidden_entries(false) > 0);
+  kGfx12 ? check_gfx12_rounding() : check_a_negative_zero_takes_a_unit();
+  CHECK((sums_moved_by_hidden_entries(false) > 0) == kZeroProductsMoveSums);
   CHECK(sums_moved_by_hidden_entries(true) == 0);
 }

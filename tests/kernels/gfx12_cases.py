@@ -1,35 +1,28 @@
 """Real kernels on gfx12's layouts. test_gfx12.py runs these with the simulator that has them."""
 
-import delta_support
 import numpy as np
 import pytest
-from cache_layouts import QUANTIZED, random_cache
+from cache_layouts import random_cache
 from counters import count_further_keys
-from support import BFLOAT16, FLOAT32, Backend, assert_accurate, assert_same_bits, normal, random_qkv
+from support import FLOAT32, Backend, assert_accurate, assert_same_bits, normal, random_qkv
 
 import hrx_runtime as hrx
-from hrx_runtime.attn.reference import NMSE_BOUNDS, attention_reference, nmse
-from hrx_runtime.sparse.reference import indexer_scores_reference
+from hrx_runtime.selftest.cases import CASES
+from hrx_runtime.selftest.libraries import NumPy
+from hrx_runtime.selftest.problem import Source
+from hrx_runtime.selftest.promises import Trial
 
 SIMULATOR = Backend(on_gpu=False)
 
 
-def test_prefill(rng):
+@pytest.mark.parametrize("name", CASES)
+def test_the_selftest(name):
+    assert not Trial(CASES[name](Source(quick=True)), NumPy()).verdict().broken
+
+
+def test_a_boolean_mask(rng):
     options = {"causal": True, "sinks": normal(rng, 4), "mask": rng.random((40, 150)) < 0.9}
     assert_accurate(SIMULATOR, *random_qkv(rng, 40, 150, heads=(4, 2)), **options)
-
-
-def test_split_decode(rng):
-    assert_accurate(SIMULATOR, *random_qkv(rng, 3, 300, d=128, dtype=BFLOAT16), causal=True)
-
-
-@pytest.mark.parametrize("storage", QUANTIZED)
-def test_quantized_decode(rng, storage):
-    q = normal(rng, (1, 2, 4, 64))
-    (k, k_values), (v, v_values) = (random_cache(rng, (1, 100, 2, 64), storage) for _ in "kv")
-    assert (
-        nmse(hrx.attention(q, k, v), attention_reference(q, k_values, v_values)[0]) < NMSE_BOUNDS["float16"]
-    )
 
 
 def test_later_and_hidden_keys_change_no_bit(rng):
@@ -39,15 +32,6 @@ def test_later_and_hidden_keys_change_no_bit(rng):
     v[:, 50:60] *= -3
     k[:, 60:] = v[:, 60:] = np.nan
     assert_same_bits(hrx.attention(q, k, v, **options)[:, :30], before[:, :30])
-
-
-def test_indexer(rng):
-    inputs = normal(rng, (1, 3, 4, 128)), normal(rng, (1, 150, 128)), normal(rng, (1, 3, 4), FLOAT32)
-    np.testing.assert_allclose(hrx.indexer_scores(*inputs), indexer_scores_reference(*inputs), atol=1e-4)
-
-
-def test_delta_prefill(rng):
-    delta_support.assert_accurate(SIMULATOR, delta_support.random_inputs(rng, 70))
 
 
 def test_an_operand_is_one_lds_read_without_conflicts(rng):

@@ -1,4 +1,4 @@
-"""What the shipped gfx11 code objects say of themselves."""
+"""What the shipped AMD code objects say of themselves."""
 
 import json
 
@@ -33,7 +33,7 @@ def read_code_object(architecture, name):
         return msgpack.unpackb(note["n_desc"]), np.frombuffer(elf.get_section_by_name(".text").data(), "<u4")
 
 
-@pytest.mark.parametrize("architecture", ["gfx1100", "gfx1151", "gfx11-generic"])
+@pytest.mark.parametrize("architecture", ["gfx1100", "gfx1151", "gfx11-generic", "gfx12-generic"])
 @pytest.mark.parametrize("instance", instances("gfx11").values(), ids=lambda instance: instance.name)
 def test_code_object(architecture, instance):
     metadata, code = read_code_object(architecture, instance.name)

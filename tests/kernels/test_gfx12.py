@@ -1,4 +1,4 @@
-"""gfx12, from the few instances that programs.cmake builds for it."""
+"""gfx12: every kernel on a simulator with its layouts and its rounding."""
 
 import subprocess
 import sys
@@ -10,6 +10,7 @@ from hrx_runtime.dispatch.targets import KERNEL_FOLDER
 from hrx_runtime.isa.figures import read_figures
 
 SIMULATOR = KERNEL_FOLDER / "simulator_gfx12.so"
+PREFILL = "attention_prefill_d64_float16"
 
 pytestmark = pytest.mark.skipif(not SIMULATOR.exists(), reason="built without HRX_TESTS")
 
@@ -22,10 +23,12 @@ def test_kernels_run_on_its_layouts():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_kernels_compile_for_it():
-    kernels = read_figures("sample-gfx12")
-    assert {name.split("_")[0] for name in kernels} == {"attention", "indexer", "delta"}
-    for name, figures in kernels.items():
-        assert (figures.scratch_bytes, figures.vgpr_spills) == (0, 0), name
-    loop = kernels["attention_prefill_d64_float16"].hot_loop
-    assert loop.mix["wmma"] == loop.instructions["ds_load_b128"] == loop.wmmas_over_global_loads == 32
+def test_it_is_spared_the_sign_split():
+    """gfx11 multiplies by V's positive and negative entries separately where a row hides a key."""
+
+    def products(architecture):
+        return (KERNEL_FOLDER / "listings" / architecture / f"{PREFILL}.s").read_text().count("v_wmma")
+
+    loop = read_figures("gfx12-generic")[PREFILL].hot_loop
+    assert loop.mix["wmma"] == loop.instructions["ds_load_b128"] == products("gfx12-generic")
+    assert products("gfx1100") == 2 * loop.mix["wmma"]
