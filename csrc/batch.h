@@ -18,7 +18,8 @@ class Batch {
  public:
   virtual ~Batch() = default;
 
-  // For the runs from now on; those that are under way keep their arguments.
+  // Only where the driver `updates_batches`. For the runs from now on; those that are under way keep their
+  // arguments.
   virtual void update(std::size_t index, const PackedLaunch& launch) = 0;
   virtual void run(void* stream) = 0;
 };
@@ -26,7 +27,8 @@ class Batch {
 class BatchingDriver : public Driver {
  public:
   // A stream that is being captured takes plain launches only.
-  virtual bool is_capturing(void* stream) = 0;
+  virtual bool takes_batches(void* stream) = 0;
+  virtual bool updates_batches() const = 0;
   virtual std::unique_ptr<Batch> batch(std::span<const PackedLaunch> launches) = 0;
 };
 

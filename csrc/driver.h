@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace hrx {
 
@@ -27,6 +28,12 @@ struct Kernel {
   bool overlaps_previous = false;  // it waits for the kernel before it by itself
 };
 
+// What a plan may depend on, besides the architecture.
+struct DeviceFacts {
+  int compute_units;  // NVIDIA's SMs, or RDNA's workgroup processors (WGPs)
+  int l2_bytes;
+};
+
 // One device. Failures throw std::runtime_error.
 class Driver {
  public:
@@ -34,8 +41,9 @@ class Driver {
 
   // "gfx1100", "sm_90" or "simulator". HIP may add features, as in "gfx942:sramecc+:xnack-".
   virtual std::string architecture() const = 0;
-  // SMs, which size the grid of a kernel whose workgroups stay for many items. Only NVIDIA has such kernels.
-  virtual int compute_units() const { return 0; }
+  virtual DeviceFacts facts() const = 0;
+  // Major and minor.
+  virtual std::pair<int, int> runtime_version() const = 0;
   // The image stays loaded for the life of the process.
   virtual Kernel load(const std::string& image_path, const std::string& name, int threads,
                       int dynamic_shared_bytes, bool overlaps_previous) = 0;

@@ -5,7 +5,8 @@ namespace hrx {
 namespace {
 
 // From cuda.h.
-constexpr int kMultiprocessorCount = 16, kComputeCapabilityMajor = 75, kComputeCapabilityMinor = 76;
+constexpr int kMultiprocessorCount = 16, kL2CacheSize = 38, kComputeCapabilityMajor = 75,
+              kComputeCapabilityMinor = 76;
 constexpr int kPtxVersion = 5, kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kNonBlockingStream = 1, kRelaxedCapture = 2;
@@ -31,9 +32,10 @@ struct KernelNodeParams {
 };
 
 struct CudaApi {
-  Library library{"libcuda.so.1", "Install the NVIDIA driver."};
+  Library library{{"libcuda.so.1"}, "Install the NVIDIA driver."};
   int (*init)(unsigned) = library["cuInit"];
   int (*error_string)(int, const char**) = library["cuGetErrorString"];
+  int (*version)(int*) = library["cuDriverGetVersion"];
   int (*get_device)(int*, int) = library["cuDeviceGet"];
   int (*device_attribute)(int*, int, int) = library["cuDeviceGetAttribute"];
   int (*retain_primary_context)(void**, int) = library["cuDevicePrimaryCtxRetain"];
@@ -69,16 +71,16 @@ class Cuda : public BatchingDriver {
   }
 
   std::string architecture() const override {
-    int major, minor;
-    check(api_.device_attribute(&major, kComputeCapabilityMajor, device_), "describe", "the GPU");
-    check(api_.device_attribute(&minor, kComputeCapabilityMinor, device_), "describe", "the GPU");
-    return "sm_" + std::to_string(major * 10 + minor);
+    return "sm_" +
+           std::to_string(attribute(kComputeCapabilityMajor) * 10 + attribute(kComputeCapabilityMinor));
   }
 
-  int compute_units() const override {
-    int count;
-    check(api_.device_attribute(&count, kMultiprocessorCount, device_), "describe", "the GPU");
-    return count;
+  DeviceFacts facts() const override { return {attribute(kMultiprocessorCount), attribute(kL2CacheSize)}; }
+
+  std::pair<int, int> runtime_version() const override {
+    int version;
+    check(api_.version(&version), "read", "its version");
+    return {version / 1000, version % 1000 / 10};
   }
 
   Kernel load(const std::string& image_path, const std::string& name, int threads, int dynamic_shared_bytes,
@@ -104,12 +106,14 @@ class Cuda : public BatchingDriver {
     check(api_.launch(&config, kernel.function, arguments, nullptr), "launch", kernel.name);
   }
 
-  bool is_capturing(void* stream) override {
+  bool takes_batches(void* stream) override {
     const OnDevice scope(*this);
-    int status;
-    check(api_.is_capturing(stream, &status), "describe", "the stream");
-    return status != 0;
+    int capturing;
+    check(api_.is_capturing(stream, &capturing), "describe", "the stream");
+    return !capturing;
   }
+
+  bool updates_batches() const override { return true; }
 
   std::unique_ptr<Batch> batch(std::span<const PackedLaunch> launches) override {
     auto graph = std::make_unique<Graph>(*this);
@@ -191,6 +195,12 @@ class Cuda : public BatchingDriver {
     const Cuda& cuda_;
     void* previous_;
   };
+
+  int attribute(int which) const {
+    int value;
+    check(api_.device_attribute(&value, which, device_), "describe", "the GPU");
+    return value;
+  }
 
   void check(int status, const char* verb, std::string_view subject) const {
     if (status == 0) return;

@@ -11,9 +11,12 @@ namespace {
 class Simulator : public Driver {
  public:
   std::string architecture() const override { return "simulator"; }
+  // A gfx1100's, so that it runs the plans of a real card.
+  DeviceFacts facts() const override { return {48, 6 << 20}; }
+  std::pair<int, int> runtime_version() const override { return {}; }
 
   Kernel load(const std::string& image_path, const std::string& name, int threads, int, bool) override {
-    const Library image(image_path, "Reinstall hrx_runtime.");
+    const Library image({image_path}, "Reinstall hrx_runtime.");
     launch_ = image["hrx_sim_launch"];
     return {name, image.address("hrx_" + name), threads};
   }

@@ -14,15 +14,16 @@ class LaunchSequence {
   void run(const std::vector<Operand>& slots);
 
  private:
-  bool settled_on(void* stream);
-  void update_batch(const std::vector<Operand>& slots);
+  bool settled(void* stream, const std::vector<Operand>& slots);
+  void follow_arguments(const std::vector<Operand>& slots);
+  void start_over();
 
   std::shared_ptr<Driver> driver_;
   py::object current_stream_;
   std::vector<Launch> launches_;
   BatchingDriver* batching_;  // null if the launches always go one by one
   void* last_stream_ = nullptr;
-  int runs_on_stream_ = 0;
+  int repeats_ = 0;
   std::unique_ptr<Batch> batch_;
   std::vector<PackedLaunch> batched_;
   PackedLaunch repacked_;

@@ -5,20 +5,26 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace hrx {
 
 class Library {
  public:
-  // `advice` tells the user what to do if the library cannot be opened, or is too old to have a symbol.
-  Library(const std::string& name, const std::string& advice)
-      : advice_(advice), handle_(dlopen(name.c_str(), RTLD_NOW)) {
-    if (!handle_) fail();
+  // Opens the first of `names` that loads. `advice` tells the user what to do if none can be opened, or if
+  // the library is too old to have a symbol.
+  Library(const std::vector<std::string>& names, const std::string& advice) : advice_(advice) {
+    std::string reasons;
+    for (const std::string& name : names) {
+      if ((handle_ = dlopen(name.c_str(), RTLD_NOW))) return;
+      reasons += dlerror() + std::string(". ");
+    }
+    throw std::runtime_error(reasons + advice_);
   }
 
   void* address(const std::string& symbol) const {
     void* found = dlsym(handle_, symbol.c_str());
-    if (!found) fail();
+    if (!found) throw std::runtime_error(dlerror() + (". " + advice_));
     return found;
   }
 
@@ -33,8 +39,6 @@ class Library {
   Symbol operator[](const char* symbol) const { return {address(symbol)}; }
 
  private:
-  [[noreturn]] void fail() const { throw std::runtime_error(dlerror() + (". " + advice_)); }
-
   std::string advice_;
   void* handle_;
 };

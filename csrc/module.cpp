@@ -68,9 +68,13 @@ void bind_operands(py::module_& module) {
 
 void bind_drivers(py::module_& module) {
   py::class_<Kernel>(module, "Kernel").def_readonly("dynamic_shared_bytes", &Kernel::dynamic_shared_bytes);
+  py::class_<DeviceFacts>(module, "DeviceFacts")
+      .def_readonly("compute_units", &DeviceFacts::compute_units)
+      .def_readonly("l2_bytes", &DeviceFacts::l2_bytes);
   py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver")
       .def("architecture", &Driver::architecture)
-      .def("compute_units", &Driver::compute_units)
+      .def("facts", &Driver::facts)
+      .def("runtime_version", &Driver::runtime_version)
       .def("load", &Driver::load);
   module.def("open_cuda", open_cuda);
   module.def("open_hip", open_hip);

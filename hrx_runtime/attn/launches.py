@@ -23,8 +23,8 @@ SECTIONED_SPLIT_KEYS = 4096
 """For a kernel that spreads a split over a cluster by itself."""
 FILLING_HEADS = 8
 """The clusters of this many KV heads take all of the memory's bandwidth, unsplit."""
-CACHE_BYTES = {"gfx11": 2 << 20, "nvidia": 32 << 20}
-"""The keys that prefill works on at a time: the smallest gfx11 L2, and less than an A100's or H100's."""
+L2_SHARE = 2 / 3
+"""For the keys that prefill works on at a time. Queries and results pass through the rest."""
 PACKED_MERGE_TOKENS = 4
 WAVE_SIZE = 32
 TENSOR_MAP_BYTES = 128
@@ -142,7 +142,7 @@ class AttentionLaunches:
             return request.kv_heads  # they lie side by side in memory
         head_bytes = request.slot_bound * (request.d + request.dv) * request.k.element_bytes
         heads = request.sequences * request.kv_heads
-        most = min(max(CACHE_BYTES[self.plan.target.family] // head_bytes, 1), heads)
+        most = min(max(int(L2_SHARE * self.plan.target.l2_bytes) // head_bytes, 1), heads)
         return next(count for count in range(most, 0, -1) if heads % count == 0)
 
     def _split_fields(self, splits: dict[int, int]) -> dict[str, FieldValue]:

@@ -51,8 +51,9 @@ class Target:
     """Whose tile shapes it uses: "gfx11" or "nvidia"."""
     images: str
     """Under KERNEL_FOLDER, with {} for the kernel's name."""
-    compute_units: int = 132
-    """NVIDIA's SMs; an H100's unless the target is that of a device."""
+    compute_units: int = 48
+    """RDNA's workgroup processors (WGPs), or NVIDIA's SMs. Without a device, a gfx1100's or an H100's."""
+    l2_bytes: int = 6 << 20
 
     def image_path(self, instance: Instance) -> Path:
         return KERNEL_FOLDER / self.images.format(instance.name)
@@ -67,6 +68,7 @@ HOPPER = "sm_90"
 GFX11 = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
 GFX12 = ("gfx1200", "gfx1201")
 GENERIC_TARGETS = dict.fromkeys(GFX11, "gfx11-generic") | dict.fromkeys(GFX12, "gfx12-generic")
+FIRST_ROCM_WITH_GENERIC_IMAGES = (6, 4)
 
 AMD_DRIVER_NODE = Path("/dev/kfd")
 
@@ -86,7 +88,7 @@ def target_for(architecture: str) -> Target:
         folder = architecture if architecture in built_images() else generic
         return Target(architecture, "gfx11", folder + "/{}.hsaco")
     if architecture.startswith("sm_") and int(architecture[3:]) >= 80:
-        return Target(architecture, "nvidia", "nvidia/{}.fatbin")
+        return Target(architecture, "nvidia", "nvidia/{}.fatbin", 132, 50 << 20)
     raise UnsupportedError(
         f"no kernel is built for this GPU ({architecture}); they run on {', '.join(GENERIC_TARGETS)} and on "
         "NVIDIA sm_80 or later. If the machine has one of those too, choose it with HIP_VISIBLE_DEVICES or "
@@ -94,7 +96,7 @@ def target_for(architecture: str) -> Target:
     )
 
 
-def _amd_driver_advice() -> str:
+def amd_driver_advice() -> str:
     """HIP reports no device for either of these faults, and does not say why."""
     if not AMD_DRIVER_NODE.exists():
         return (
@@ -118,13 +120,16 @@ def driver_of(device: Device) -> _native.Driver:
     try:
         return _native.open_hip(device.ordinal)
     except RuntimeError as error:
-        raise RuntimeError(f"{error}{_amd_driver_advice()}") from None
+        raise RuntimeError(f"{error}{amd_driver_advice()}") from None
 
 
 @cache
 def target_of(device: Device) -> Target:
     driver = driver_of(device)
-    return replace(target_for(driver.architecture()), compute_units=driver.compute_units())
+    facts = driver.facts()
+    return replace(
+        target_for(driver.architecture()), compute_units=facts.compute_units, l2_bytes=facts.l2_bytes
+    )
 
 
 def _reinstall_for(amd_target: str) -> str:
@@ -153,9 +158,11 @@ def load_kernel(device: Device, name: str) -> _native.Kernel:
     try:
         return driver_of(device).load(str(image), name, instance.threads, shared_bytes, overlaps_previous)
     except RuntimeError as error:
-        if image.parent.name not in GENERIC_TARGETS.values():
+        version = driver_of(device).runtime_version()
+        if image.parent.name not in GENERIC_TARGETS.values() or version >= FIRST_ROCM_WITH_GENERIC_IMAGES:
             raise
+        needed, found = (".".join(map(str, numbers)) for numbers in (FIRST_ROCM_WITH_GENERIC_IMAGES, version))
         raise RuntimeError(
-            f"{error} An older ROCm cannot load generic images: update it, or "
-            f"{_reinstall_for(target.architecture)}."
+            f"{error} Generic images need ROCm {needed} or later, and this is {found}: update it (with "
+            f"torch, install a newer ROCm build), or {_reinstall_for(target.architecture)}."
         ) from None

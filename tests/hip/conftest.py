@@ -32,6 +32,7 @@ class Card:
             "HIP_DOUBLE_LOG": str(self.log),
             "HIP_DOUBLE_SIMULATOR": str(targets.KERNEL_FOLDER / "simulator.so"),
             "HIP_DOUBLE_ARCHITECTURE": "gfx1100",
+            "HIP_DOUBLE_VERSION": "70226015",
         }
 
     def python(self, *scripts, status=0, **steering):

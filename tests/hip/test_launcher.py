@@ -1,5 +1,6 @@
 """The HIP launcher, against a recording double of the runtime."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -38,7 +39,12 @@ def test_launches_follow_the_plan_and_give_the_simulators_bits(card):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "folder"), [("gfx1151:xnack-", "gfx1151"), ("gfx1103:sramecc+:xnack-", "gfx11-generic")]
+    ("architecture", "folder"),
+    [
+        ("gfx1151:xnack-", "gfx1151"),
+        ("gfx1103:sramecc+:xnack-", "gfx11-generic"),
+        ("gfx1201", "gfx12-generic"),
+    ],
 )
 def test_feature_suffixes(card, architecture, folder):
     card.python(NORM, RIGHT, architecture=architecture)
@@ -80,9 +86,32 @@ def test_an_error_is_named_and_leaves_nothing_behind(card, failure, message, sel
     assert card.calls("hipSetDevice")[: len(selected)] == selected
 
 
-def test_a_runtime_that_refuses_a_generic_image(card):
-    shown = card.python(NORM, RIGHT, architecture="gfx1102", fail="hipModuleLoad 209", status=1)
-    assert "update it, or reinstall with `pip install . -C cmake.define.HRX_GFX11_ARCHS=gfx1102`" in shown
+@pytest.mark.parametrize("architecture", ["gfx1102", "gfx1201"])
+def test_a_runtime_that_refuses_a_generic_image(card, architecture):
+    options = {"architecture": architecture, "fail": "hipModuleLoad 209", "status": 1}
+    shown = card.python(NORM, RIGHT, version="60342134", **options)
+    assert "Generic images need ROCm 6.4 or later, and this is 6.3" in shown
+    assert f"or reinstall with `pip install . -C cmake.define.HRX_GFX11_ARCHS={architecture}`" in shown
+    assert "need ROCm" not in card.python(NORM, RIGHT, version="60443484", **options)
+
+
+@pytest.mark.parametrize("name", ["libamdhip64.so.6", "libamdhip64.so.7"])
+def test_the_runtime_is_found_under_its_versioned_name(card, runtime, name):
+    shutil.copy(runtime, card.folder / name)
+    card.environment["LD_LIBRARY_PATH"] = card.environment["LD_LIBRARY_PATH"].replace(
+        str(runtime.parent), str(card.folder)
+    )
+    assert name in card.python(NORM, RIGHT, "print(open('/proc/self/maps').read())")
+
+
+def test_the_planner_sees_the_card(card):
+    card.python("""
+        import cupy, numpy as np, hrx_runtime as hrx
+        x = np.zeros((1, 1024, 8, 64), np.float16)  # 256 KiB of K and V in each head
+        plans = [hrx.explain(hrx.attention, y, y, y) for y in (cupy.asarray(x), x)]
+        assert (plans[0].target.compute_units, plans[0].target.l2_bytes) == (20, 2 << 20)
+        assert [plan.steps[0].fields["heads_together"] for plan in plans] == [4, 8]
+    """)
 
 
 def test_an_unsupported_card(card):
@@ -97,7 +126,7 @@ def test_a_runtime_that_does_not_load_or_is_too_old(card, runtime, fault):
     old = runtime.read_bytes().replace(b"PropertiesR0600", b"PropertiesR0000")
     (card.folder / runtime.name).write_bytes(old if "symbol" in fault else b"")
     card.environment["LD_LIBRARY_PATH"] = f"{card.folder}:{card.environment['LD_LIBRARY_PATH']}"
-    assert f"{fault}. Install ROCm 6 or later" in card.python(NORM, RIGHT, status=1)
+    assert re.search(f"{fault}. .*Install ROCm 6 or later", card.python(NORM, RIGHT, status=1))
 
 
 def test_the_array_librarys_own_runtime_is_used_and_two_are_refused(card, runtime):

@@ -10,6 +10,8 @@ current = SimpleNamespace(device=0, stream=0)
 
 class ndarray:
     def __init__(self, shape, dtype, memptr=None):
+        if np.dtype(dtype).name.startswith("float8"):
+            raise ValueError(f"Unsupported dtype {dtype}")
         self._on(np.ndarray(shape, dtype, memptr and memptr.memory), current.device)
 
     def _on(self, memory, device):
@@ -28,7 +30,19 @@ def asarray(array):
     return object.__new__(ndarray)._on(array.copy(), current.device)
 
 
+class Stream:
+    def __init__(self, non_blocking):
+        self.ptr = id(self)
+
+    def __enter__(self):
+        self.previous, current.stream = current.stream, self.ptr
+
+    def __exit__(self, *_):
+        current.stream = self.previous
+
+
 cuda = SimpleNamespace(
+    Stream=Stream,
     get_current_stream=lambda device: SimpleNamespace(ptr=current.stream),
     runtime=SimpleNamespace(
         is_hip=True,

@@ -2,8 +2,12 @@
 // The variables HIP_DOUBLE_<NAME> steer it:
 //   LOG, SIMULATOR  the file that it records in, and the path of simulator.so
 //   ARCHITECTURE    what its devices call themselves
+//   VERSION         as hipRuntimeGetVersion gives it
+//   CAPTURING       if set, every stream is being captured
 //   FAIL            "<function> <status>": that function returns that status
-//   FAULT           "skip <kernel>", "abort <kernel>" or "hang <kernel>": what launching that kernel does
+//   FAULT           "skip <kernel>", "abort <kernel>" or "hang <kernel>": what launching that kernel does;
+//                   "busy <kernel>" skips it after a launch on another stream, and "graph <kernel>" in a
+//                   graph
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -12,6 +16,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include "sim/wave.h"
 
@@ -20,7 +26,8 @@ namespace {
 // HIP's numbers.
 constexpr int kInvalidValue = 1, kInvalidConfiguration = 9, kInvalidDevice = 101, kFileNotFound = 301,
               kNotFound = 500, kLaunchFailure = 719;
-constexpr int kPropertiesBytes = 1472, kArchitectureOffsetBytes = 1160;
+constexpr int kPropertiesBytes = 1472, kProcessorsOffsetBytes = 388, kL2OffsetBytes = 616,
+              kArchitectureOffsetBytes = 1160;
 
 struct Function {
   const char* name;
@@ -28,6 +35,23 @@ struct Function {
   int device;
 };
 
+struct NodeParams {
+  unsigned block[3];
+  void** extra;
+  const Function* function;
+  unsigned grid[3];
+  void** arguments;
+  unsigned shared_bytes;
+};
+
+struct Node {
+  const Function* function;
+  unsigned groups;
+  std::vector<char> params;
+};
+using Graph = std::vector<Node>;
+
+void* last_stream = nullptr;
 int current_device = 0, last_error = 0;
 
 // What follows `word` in a variable, or null.
@@ -61,6 +85,11 @@ void* simulated(const char* symbol) {
   return dlsym(simulator, symbol);
 }
 
+int simulate(const Function& function, unsigned groups, const void* params) {
+  const auto launch = reinterpret_cast<decltype(&hrx_sim_launch)>(simulated("hrx_sim_launch"));
+  return launch(function.kernel, groups, params, true) ? kLaunchFailure : 0;
+}
+
 }  // namespace
 
 extern "C" {
@@ -75,8 +104,16 @@ int hipGetLastError() {
 
 int hipGetDevicePropertiesR0600(char* properties, int device) {
   std::memset(properties, 'x', kPropertiesBytes);
+  const int processors = 20, l2_bytes = 2 << 20;
+  std::memcpy(properties + kProcessorsOffsetBytes, &processors, sizeof processors);
+  std::memcpy(properties + kL2OffsetBytes, &l2_bytes, sizeof l2_bytes);
   std::strcpy(properties + kArchitectureOffsetBytes, std::getenv("HIP_DOUBLE_ARCHITECTURE"));
   return answer(__func__, device > 1 ? kInvalidDevice : 0, "%d", device);
+}
+
+int hipRuntimeGetVersion(int* version) {
+  *version = std::atoi(std::getenv("HIP_DOUBLE_VERSION"));
+  return 0;
 }
 
 int hipGetDevice(int* device) {
@@ -109,14 +146,66 @@ int hipModuleLaunchKernel(const Function* function, unsigned groups, unsigned gr
   if (function->device != current_device) status = kInvalidDevice;
   status = answer(__func__, status, "%s grid=%u,%u,%u block=%u,%u,%u shared=%u stream=%p", function->name,
                   groups, groups_y, groups_z, threads, threads_y, threads_z, shared_bytes, stream);
-  if (status || has_fault("skip", *function)) return status;
+  const bool busy = std::exchange(last_stream, stream) != stream;
+  if (status || has_fault("skip", *function) || (busy && has_fault("busy", *function))) return status;
   if (has_fault("abort", *function)) {
     std::fprintf(stderr, "Memory access fault, recorded in %s\n", std::getenv("HIP_DOUBLE_LOG"));
     std::abort();
   }
   if (has_fault("hang", *function)) pause();
-  const auto launch = reinterpret_cast<decltype(&hrx_sim_launch)>(simulated("hrx_sim_launch"));
-  return launch(function->kernel, groups, arguments[0], true) ? kLaunchFailure : 0;
+  return simulate(*function, groups, arguments[0]);
+}
+
+int hipStreamIsCapturing(void*, int* status) {
+  *status = std::getenv("HIP_DOUBLE_CAPTURING") != nullptr;
+  return answer(__func__, 0, "%d", *status);
+}
+
+int hipGraphCreate(Graph** graph, unsigned) {
+  const int status = answer(__func__, 0, "%d", current_device);
+  if (!status) *graph = new Graph;
+  return status;
+}
+
+// A node is known by its number, from 1, and must depend on the one before it.
+int hipGraphAddKernelNode(std::size_t* node, Graph* graph, const std::size_t* needs, std::size_t count,
+                          const NodeParams* params) {
+  const bool chained = graph->empty() ? count == 0 : count == 1 && needs[0] == graph->size();
+  const auto* bytes = static_cast<const char*>(params->arguments[0]);
+  graph->push_back(
+      {params->function, params->grid[0], {bytes, bytes + params->function->kernel->params_bytes}});
+  *node = graph->size();
+  return answer(__func__, chained && !params->extra ? 0 : kInvalidValue,
+                "%s grid=%u,%u,%u block=%u,%u,%u shared=%u", params->function->name, params->grid[0],
+                params->grid[1], params->grid[2], params->block[0], params->block[1], params->block[2],
+                params->shared_bytes);
+}
+
+int hipGraphInstantiateWithFlags(Graph** executable, const Graph* graph, unsigned long long) {
+  const int status = answer(__func__, 0, "%zu", graph->size());
+  if (!status) *executable = new Graph(*graph);
+  return status;
+}
+
+int hipGraphLaunch(const Graph* executable, void* stream) {
+  int status = answer(__func__, 0, "stream=%p", stream);
+  for (const Node& node : *executable) {
+    if (!status && !has_fault("graph", *node.function))
+      status = simulate(*node.function, node.groups, node.params.data());
+  }
+  return status;
+}
+
+int hipGraphDestroy(const Graph* graph) {
+  const int status = answer(__func__, 0, "%zu", graph->size());
+  delete graph;
+  return status;
+}
+
+int hipGraphExecDestroy(const Graph* executable) {
+  const int status = answer(__func__, 0, "%zu", executable->size());
+  delete executable;
+  return status;
 }
 
 }  // extern "C"
