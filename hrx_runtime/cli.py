@@ -30,14 +30,16 @@ def _bench(args: argparse.Namespace) -> bool:
             raise ValueError(
                 f"--suite {args.suite} prints a table of its own, and takes no rows, --json or --chart"
             )
-        return runner.run_suite(args.suite)
-    return runner.run(runner.select(args.ids), args.json, args.replays, args.chart)
+        return runner.run_suite(args.suite, args.memory)
+    return runner.run(runner.select(args.ids), args.json, args.replays, args.chart, args.memory)
 
 
 def _demo(args: argparse.Namespace) -> bool:
     _require("demo", "torch", "transformers")
-    from .demo import generation, replay
+    from .demo import cache, generation, replay
 
+    if cache.best_device() == "cpu" and (advice := machine.why_torch_misses_the_radeon()):
+        print(f"hrx: running on the CPU simulator. {advice}", file=sys.stderr)
     if args.replay:
         return replay.run(args.replay, args.cache_dtype)
     models = [args.model] if args.model else DEFAULT_MODELS
@@ -115,6 +117,12 @@ def _parser() -> argparse.ArgumentParser:
         "--suite",
         choices=["host", "models", "soak"],
         help="instead of rows: the host's cost per call, whole layers, or memory over 100,000 calls",
+    )
+    bench.add_argument(
+        "--memory",
+        type=_positive,
+        metavar="GIB",
+        help="the most to allocate (default: 14 on an AMD card, else all)",
     )
     bench.add_argument("--replays", type=_positive, default=25, help="for each median (default: %(default)s)")
 

@@ -7,10 +7,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from rich.console import Console
 from support import needs_gpu
 
 from hrx_runtime import explain
-from hrx_runtime.bench.report import LOSING_COLOUR, Row, Timing, draw_chart
+from hrx_runtime.bench import card
+from hrx_runtime.bench.report import LOSING_COLOUR, Row, Timing, draw_chart, table
 from hrx_runtime.cli import main
 from hrx_runtime.demo import cache
 
@@ -108,21 +110,40 @@ def test_bench_refusals(capsys, monkeypatch, tmp_path):
         assert "needs a GPU" in capsys.readouterr().err
 
 
+def bench_row(ratio, target):
+    timings = {"ours": Timing(10, 0), "peers": {"peer": Timing(10 * ratio, 0)}, "ratios": {"peer": ratio}}
+    rest = dict.fromkeys(
+        ("tflops", "gigabytes_per_second", "share_of_limit", "host_microseconds", "scratch_bytes"), 1
+    )
+    return Row(
+        "X1", "a shape", accurate=True, refusals={}, best_rival="peer", target=target, **timings, **rest
+    )
+
+
 def test_the_chart_shows_a_losing_row_as_losing(tmp_path):
     def chart(ratio):
-        timings = {"ours": Timing(10, 0), "peers": {"peer": Timing(10 * ratio, 0)}, "ratios": {"peer": ratio}}
-        rest = dict.fromkeys(
-            ("tflops", "gigabytes_per_second", "share_of_limit", "host_microseconds", "scratch_bytes"), 1
-        )
-        row = Row(
-            "X1", "a shape", accurate=True, refusals={}, best_rival="peer", target=1.2, **timings, **rest
-        )
-        draw_chart([row], "a card", tmp_path / "chart.svg")
+        draw_chart([bench_row(ratio, 1.2)], "a card", tmp_path / "chart.svg")
         return (tmp_path / "chart.svg").read_text()
 
     assert "0.75 of peer" in chart(0.75)
     assert LOSING_COLOUR in chart(0.75)
     assert LOSING_COLOUR not in chart(1.1)
+
+
+@pytest.mark.parametrize("target", [1.2, None])
+def test_a_target_is_shown_only_where_there_is_one(tmp_path, capsys, target):
+    Console(width=200).print(table([bench_row(0.75, target)], "a card"))
+    draw_chart([bench_row(0.75, target)], "a card", tmp_path / "chart.svg")
+    shown = capsys.readouterr().out
+    assert "0.75" in shown
+    assert ("missed" in shown) == (">target<" in (tmp_path / "chart.svg").read_text()) == bool(target)
+
+
+def test_a_radeons_peers_have_their_own_names(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert list(card.sdpa_backends()) == ["cuDNN", "FA2"]
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    assert list(card.sdpa_backends()) == ["SDPA flash (AOTriton)", "SDPA efficient (AOTriton)", "SDPA math"]
 
 
 def test_isa(capsys):
@@ -141,3 +162,24 @@ def test_bench_reports_ratios_on_the_gpu(monkeypatch, tmp_path):
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert row["ratios"]["FA2"] == row["peers"]["FA2"]["microseconds"] / row["ours"]["microseconds"]
     assert 0 < row["ours"]["error"] < 1e-4
+
+
+@needs_gpu
+def test_bench_as_on_a_small_radeon(monkeypatch, tmp_path):
+    monkeypatch.setattr("hrx_runtime.bench.timing.GEMM_SIZE", 256)
+    monkeypatch.setattr("hrx_runtime.bench.timing.COPY_BYTES", 1 << 20)
+    monkeypatch.setattr("hrx_runtime.bench.timing.EAGER_CALLS", 3)
+    monkeypatch.setattr(card, "is_radeon", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Radeon RX 7600")
+    torch.cuda.empty_cache()
+    room_gib = 2 + torch.cuda.memory_reserved() // 2**30
+    results = tmp_path / "results.json"
+    assert (
+        main(["bench", "D4", "GS2", "--replays", "1", "--memory", str(room_gib), "--json", str(results)]) == 0
+    )
+    report = json.loads(results.read_text())
+    assert report["too_large"] == ["GS2"]
+    assert (report["rows"][0]["target"], list(report["rows"][0]["peers"])) == (
+        None,
+        list(card.sdpa_backends()),
+    )

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from ..attn.api import attention
 from ..attn.reference import NMSE_BOUNDS
 from ..dispatch.frameworks import Array
+from . import card
 from .case import Case, Contender, Contest
 
 REFERENCE_ROWS = 1024
@@ -35,9 +36,16 @@ class Shape:
         return behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
 
 
+def visible_keys(shape: Shape) -> Array:
+    """Built in place: a difference of positions for each pair would take eight times the memory."""
+    diagonal = shape.kv_len - shape.q_len
+    visible = torch.ones(shape.q_len, shape.kv_len, dtype=torch.bool, device="cuda").tril_(diagonal)
+    return visible.triu_(diagonal - shape.window + 1) if shape.window else visible
+
+
 def reference(shape: Shape, q: Array, k: Array, v: Array, visible: Array, sinks: Array | None) -> Array:
     """In slices, so that the scores fit beside the inputs."""
-    out = torch.empty(q.shape, dtype=torch.float64, device=q.device)
+    out = torch.empty(q.shape, dtype=torch.float32, device=q.device)
     for head in range(shape.q_heads):
         keys, values = (x[:, :, head * shape.kv_heads // shape.q_heads].double() for x in (k, v))
         for first in range(0, shape.q_len, REFERENCE_ROWS):
@@ -57,6 +65,9 @@ def nmse(expected: Array, out: Array) -> float:
 
 
 def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
+    if backend == SDPBackend.EFFICIENT_ATTENTION and k.shape[2] != q.shape[2]:
+        # It may refuse grouped heads, so transformers repeats them in each call.
+        k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
     with sdpa_kernel(backend):
         return torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)),
@@ -67,7 +78,7 @@ def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None)
 
 
 def _windowed_flash(q: Array, k: Array, v: Array, window: int) -> Array:
-    """SDPA has no window argument, but the FlashAttention-2 behind it does."""
+    """SDPA has no window argument, but the kernel behind its flash back end does."""
     return torch.ops.aten._flash_attention_forward(
         q,
         k,
@@ -105,9 +116,7 @@ def prepare(shape: Shape) -> Contest:
 
     q, k, v = normal(shape.q_len, shape.q_heads), *(normal(shape.kv_len, shape.kv_heads) for _ in "kv")
     sinks = torch.randn(shape.q_heads, device="cuda") if shape.sinks else None
-    visible = shape.sees(
-        torch.arange(shape.q_len, device="cuda")[:, None], torch.arange(shape.kv_len, device="cuda")
-    )
+    visible = visible_keys(shape)
     mask = torch.where(visible, 0, -torch.inf).to(q.dtype)[None, None] if shape.dense_mask else None
 
     @cache
@@ -117,11 +126,12 @@ def prepare(shape: Shape) -> Contest:
     def error(with_sinks: bool, out: Array) -> float:
         return nmse(expected(with_sinks), out)
 
-    if shape.window:
-        plain = {"FA2": partial(_windowed_flash, q, k, v, shape.window)}
-    else:
-        backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FA2": SDPBackend.FLASH_ATTENTION}
-        plain = {name: partial(_sdpa, backend, q, k, v, mask) for name, backend in backends.items()}
+    plain = {}
+    for name, backend in card.sdpa_backends().items():
+        if not shape.window:
+            plain[name] = partial(_sdpa, backend, q, k, v, mask)
+        elif backend == SDPBackend.FLASH_ATTENTION:
+            plain[name] = partial(_windowed_flash, q, k, v, shape.window)
     peers = {
         name + ", no sinks" * shape.sinks: Contender(call, partial(error, False), rival=not shape.sinks)
         for name, call in plain.items()
@@ -135,7 +145,11 @@ def prepare(shape: Shape) -> Contest:
         ours=Contender(ours, partial(error, shape.sinks)),
         peers=peers,
         error_bound=NMSE_BOUNDS[shape.dtype],
-        flops=4 * shape.batch * shape.q_heads * shape.d * int(visible.sum()),
+        flops=4
+        * shape.batch
+        * shape.q_heads
+        * shape.d
+        * sum(int(rows.sum()) for rows in visible.split(REFERENCE_ROWS)),
         least_bytes=sum(x.nbytes for x in (q, k, v, q, mask) if x is not None),
     )
 

@@ -12,6 +12,8 @@ from .case import Case, Contender, Contest
 
 K_HEADS, V_HEADS, WIDTH = 16, 48, 128
 REFERENCE_TOKENS = 128
+REFERENCE_PARTS = 4
+"""Of the heads. Whole, the largest rows' reference would not fit a 16 GB card."""
 MOST_RECURRENT_TOKENS = 64
 """Up to here, flash-linear-attention's own layers take its token-by-token kernel."""
 
@@ -64,7 +66,14 @@ def prepare(batch: int, tokens: int, heads: tuple[int, int], element: str) -> Co
     beta = normal(tokens, v_heads).sigmoid()
     state = normal(v_heads, WIDTH, WIDTH, dtype="float32")
     q, k, v = views
-    expected = blocked_reference(q, k, v, g, beta, state)
+    expected = torch.empty_like(v, dtype=torch.float32), torch.empty_like(state)
+    for part in range(REFERENCE_PARTS):
+        keys, own = (
+            slice(part * count // REFERENCE_PARTS, (part + 1) * count // REFERENCE_PARTS) for count in heads
+        )
+        expected[0][:, :, own], expected[1][:, own] = blocked_reference(
+            q[:, :, keys], k[:, :, keys], v[:, :, own], g[:, :, own], beta[:, :, own], state[:, own]
+        )
 
     def error(results: Array) -> float:
         pairs = zip(results, expected, strict=True)

@@ -15,6 +15,7 @@ from ..cache.api import append_kv, rope
 from ..delta.api import gated_delta_rule
 from ..dispatch.frameworks import Array
 from ..graph.recording import Graph
+from . import card
 from .case import normal
 from .delta import K_HEADS, V_HEADS, WIDTH, flash_linear_attention
 from .timing import host_microseconds
@@ -110,7 +111,7 @@ def run() -> list[HostCost]:
     table = Table(
         "call",
         "host µs",
-        "target",
+        "target" if card.has_targets() else "",
         "peer, µs",
         title=f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
     )
@@ -120,7 +121,7 @@ def run() -> list[HostCost]:
         table.add_row(
             cost.call,
             f"{cost.microseconds:.2f}",
-            f"{cost.target:g} {verdict}",
+            f"{cost.target:g} {verdict}" if card.has_targets() else "",
             cost.peer and f"{cost.peer} {peer}",
         )
     Console().print(table)

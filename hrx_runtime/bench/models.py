@@ -20,6 +20,8 @@ LAYERS = 4
 REPEATS = 3
 EAGER_PIECE_TOKENS = 2048
 """Eager attention's scores for the whole prompt would take 45 GB, several times over."""
+EAGER_PIECE_BYTES = 32 << 30
+"""What such pieces need. With less memory they are shorter."""
 DIFFERENCE_BOUND = 0.4
 """Rounding flips random experts, so stock bfloat16 itself can be 0.2 from float32. A lost window gives 1."""
 
@@ -65,13 +67,16 @@ class Row:
         return self.difference < DIFFERENCE_BOUND
 
 
-def run(models: Sequence[Model] = MODELS, *, compiled_peers: bool = True) -> list[Row]:
+def run(
+    models: Sequence[Model] = MODELS, *, compiled_peers: bool = True, memory_bytes: int = EAGER_PIECE_BYTES
+) -> list[Row]:
     """For each model, a row for the patched one and then one for each stock backend.
 
     `flex_attention` and FLA take minutes to compile and tune on first use. `compiled_peers=False` skips them.
     """
+    eager_tokens = EAGER_PIECE_TOKENS // (1 if memory_bytes >= EAGER_PIECE_BYTES else 8)
     with torch.no_grad():
-        return [row for model in models for row in _measure(model, compiled_peers)]
+        return [row for model in models for row in _measure(model, compiled_peers, eager_tokens)]
 
 
 def table(rows: Sequence[Row]) -> Table:
@@ -93,7 +98,7 @@ def table(rows: Sequence[Row]) -> Table:
     return shown
 
 
-def _measure(spec: Model, compiled_peers: bool) -> Iterator[Row]:
+def _measure(spec: Model, compiled_peers: bool, eager_tokens: int) -> Iterator[Row]:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(spec.model_type, num_hidden_layers=LAYERS, **spec.sizes)
     with torch.device("cuda"):
@@ -111,7 +116,7 @@ def _measure(spec: Model, compiled_peers: bool) -> Iterator[Row]:
         if not compiled_peers and (uses_fla or backend == "flex_attention"):
             continue
         model.set_attn_implementation(backend)
-        figures, stock = _time(model, tokens, EAGER_PIECE_TOKENS if backend == "eager" else PROMPT_TOKENS)
+        figures, stock = _time(model, tokens, eager_tokens if backend == "eager" else PROMPT_TOKENS)
         if has_delta_net:
             backend += " + FLA" if uses_fla else " + torch delta rule"
         difference = ((stock - ours).norm(dim=-1) / ours.norm(dim=-1)).median()

@@ -26,7 +26,8 @@ class Row:
     ratios: dict[str, float]
     """Each peer's time over ours."""
     best_rival: str | None
-    target: float
+    target: float | None
+    """None on any card but the one that it was set for."""
     tflops: float
     gigabytes_per_second: float
     share_of_limit: float
@@ -50,7 +51,7 @@ def table(rows: Sequence[Row], title: str) -> Table:
         "of limit",
         "host µs",
         "peers: µs (ratio)",
-        "best rival / target",
+        "best rival" + " / target" * any(row.target for row in rows),
         "error",
     ):
         shown.add_column(heading, justify="right")
@@ -59,10 +60,10 @@ def table(rows: Sequence[Row], title: str) -> Table:
             f"{name} {peer.microseconds:.1f} ({row.ratios[name]:.2f})" for name, peer in row.peers.items()
         ]
         peers += [f"{name} refuses" for name in row.refusals]
-        verdict = "no rival"
-        if ratio := row.ratio:
-            verdict = f"{ratio:.2f} / {row.target:.2f} " + (
-                "[green]met" if ratio >= row.target else "[yellow]missed"
+        verdict = f"{row.ratio:.2f}" if row.ratio else "no rival"
+        if row.ratio and row.target:
+            verdict += f" / {row.target:.2f} " + (
+                "[green]met" if row.ratio >= row.target else "[yellow]missed"
             )
         shown.add_row(
             row.id,
@@ -93,15 +94,16 @@ def draw_chart(rows: Sequence[Row], title: str, path: Path) -> None:
         [ratio for _, ratio in rated],
         color=[WINNING_COLOUR if ratio >= 1 else LOSING_COLOUR for _, ratio in rated],
     )
-    axes.scatter([row.target for row, _ in rated], labels, marker="|", s=160, color="black", label="target")
+    if any(targets := [row.target for row, _ in rated]):
+        axes.scatter(targets, labels, marker="|", s=160, color="black", label="target")
+        axes.legend(loc="upper right")
     for label, (row, ratio) in zip(labels, rated, strict=True):
         axes.text(
-            max(ratio, row.target) + 0.03, label, f"{ratio:.2f} of {row.best_rival}", va="center", size=8
+            max(ratio, row.target or 0) + 0.03, label, f"{ratio:.2f} of {row.best_rival}", va="center", size=8
         )
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.margins(x=0.25, y=0.01)
     axes.invert_yaxis()
     axes.set(title=title, xlabel="the best peer's time over ours; red bars lose")
-    axes.legend(loc="upper right")
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -1,5 +1,6 @@
 """Runs benchmark cases and reports them as a table and as JSON."""
 
+import gc
 import json
 import warnings
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from . import attention, caches, delta, host, soak, sweep
+from . import attention, caches, card, delta, host, soak, sweep
 from .case import Case
 from .report import Row, Timing, draw_chart, table
 from .timing import Limits, capture, device_microseconds, host_microseconds, measure_limits, scratch_bytes
@@ -18,6 +19,8 @@ from .timing import Limits, capture, device_microseconds, host_microseconds, mea
 CASES: list[Case] = [*attention.CASES, *caches.CASES, *delta.CASES]
 SWEEP: list[Case] = [*sweep.CASES, *delta.SWEEP]
 OURS = "ours"
+WRONG_PEER = 100
+"""A peer that misses our error bound by this factor has done other work, such as ignoring a window."""
 
 
 def measure(case: Case, replays: int, limits: Limits) -> Row:
@@ -28,8 +31,12 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
         try:
             with warnings.catch_warnings(action="ignore"):
                 captured[name] = capture(peer.call)
-        except (RuntimeError, ImportError) as refusal:
-            refusals[name] = str(refusal).partition("\n")[0]
+        except Exception as refusal:  # Triton's and Inductor's errors have no narrower base
+            refusals[name] = (
+                "out of memory"
+                if isinstance(refusal, torch.OutOfMemoryError)
+                else str(refusal).partition("\n")[0]
+            )
     contenders = {OURS: contest.ours, **contest.peers}
     times = device_microseconds(list(captured.values()), replays)
     peers = {
@@ -37,6 +44,8 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
         for name, microseconds in zip(captured, times, strict=True)
     }
     ours = peers.pop(OURS)
+    for name in [name for name, peer in peers.items() if not peer.error < WRONG_PEER * contest.error_bound]:
+        refusals[name] = f"its result is wrong, with an error of {peers.pop(name).error:.2g}"
     rivals = [name for name in peers if contest.peers[name].rival]
     return Row(
         id=case.id,
@@ -47,7 +56,7 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
         refusals=refusals,
         ratios={name: peer.microseconds / ours.microseconds for name, peer in peers.items()},
         best_rival=min(rivals, key=lambda name: peers[name].microseconds, default=None),
-        target=case.target,
+        target=case.target if card.has_targets() else None,
         tflops=contest.flops / ours.microseconds / 1e6,
         gigabytes_per_second=contest.least_bytes / ours.microseconds / 1e3,
         share_of_limit=limits.least_microseconds(contest.flops, contest.least_bytes) / ours.microseconds,
@@ -66,43 +75,46 @@ def select(ids: Sequence[str]) -> list[Case]:
     return [case for name in ids for case in known[name.upper()]] or CASES
 
 
-def _require_gpu() -> None:
-    if not torch.cuda.is_available():
-        raise ValueError(
-            "the benchmark needs a GPU and a ROCm or CUDA build of torch; torch sees no GPU here"
-        )
-
-
-def run_suite(name: str) -> bool:
+def run_suite(name: str, memory_gib: float | None = None) -> bool:
     """Returns False if the patched models disagreed with the stock ones, or if memory grew."""
-    _require_gpu()
-    if name == "host":
-        host.run()
-        return True
-    if name == "soak":
-        print(result := soak.run())
-        return result.flat
-    from . import models  # only this one needs transformers
+    with card.prepared(memory_gib) as memory_bytes:
+        if name == "host":
+            host.run()
+            return True
+        if name == "soak":
+            print(result := soak.run())
+            return result.flat
+        from . import models  # only this one needs transformers
 
-    rows = models.run()
+        rows = models.run(memory_bytes=memory_bytes)
     Console().print(models.table(rows))
     return all(row.agrees for row in rows)
 
 
 def run(
-    cases: Sequence[Case], json_path: Path | None = None, replays: int = 25, chart_path: Path | None = None
+    cases: Sequence[Case],
+    json_path: Path | None = None,
+    replays: int = 25,
+    chart_path: Path | None = None,
+    memory_gib: float | None = None,
 ) -> bool:
     """Returns whether all of our results were accurate."""
-    _require_gpu()
-    with torch.no_grad():
+    rows, too_large = [], []
+    with card.prepared(memory_gib) as memory_bytes:
         limits = measure_limits(replays)
-        rows = [
-            measure(case, replays, limits) for case in track(cases, "Timing", console=Console(stderr=True))
-        ]
+        for case in track(cases, "Timing", console=Console(stderr=True)):
+            gc.collect()  # the last row's graphs hold their memory
+            torch.cuda.empty_cache()
+            try:
+                rows.append(measure(case, replays, limits))
+            except torch.OutOfMemoryError:
+                too_large.append(case.id)
     gpu = torch.cuda.get_device_name()
     title = f"{gpu}, torch {torch.__version__}"
     rates = f"{limits.tflops:.0f} TFLOP/s and {limits.gigabytes_per_second:.0f} GB/s"
     Console().print(table(rows, f"{title}; limits {rates}"))
+    if too_large:
+        print(f"Left out, for want of room in {memory_bytes / 2**30:.1f} GiB: {', '.join(too_large)}")
     if json_path:
         report = {
             "gpu": gpu,
@@ -110,6 +122,7 @@ def run(
             "replays": replays,
             "limits": asdict(limits),
             "rows": [asdict(row) for row in rows],
+            "too_large": too_large,
         }
         json_path.write_text(json.dumps(report, indent=1) + "\n")
     if chart_path:

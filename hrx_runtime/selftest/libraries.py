@@ -4,7 +4,9 @@ Only whole buffers are moved, so none of the library's own kernels runs and none
 """
 
 import importlib
-from functools import cache
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +14,10 @@ from numpy.typing import NDArray
 
 from ..dispatch.frameworks import Array, numpy_dtype
 from ..dispatch.operand import HOST, Device, Platform
+
+
+class MissingTypeError(Exception):
+    """The library cannot hold arrays of a type."""
 
 
 class Library(Protocol):
@@ -24,6 +30,8 @@ class Library(Protocol):
     def put(self, array: NDArray[Any]) -> Array: ...
     def get(self, array: Array) -> NDArray[Any]: ...
     def synchronize(self) -> None: ...
+    def new_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        """What makes the stream current. It does not wait for the default one."""
 
 
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -42,6 +50,9 @@ class NumPy:
 
     def synchronize(self) -> None:
         pass
+
+    def new_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        return nullcontext
 
 
 class Torch:
@@ -66,6 +77,9 @@ class Torch:
     def synchronize(self) -> None:
         self._torch.cuda.synchronize()
 
+    def new_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        return partial(self._torch.cuda.stream, self._torch.cuda.Stream())
+
 
 class CuPy:
     name = "cupy"
@@ -78,13 +92,21 @@ class CuPy:
         self.device_name = runtime.getDeviceProperties(0)["name"].decode()
 
     def put(self, array: NDArray[Any]) -> Array:
-        return self._cupy.ndarray(array.shape, array.dtype, self._cupy.asarray(as_bytes(array)).data)
+        memory = self._cupy.asarray(as_bytes(array)).data
+        try:
+            return self._cupy.ndarray(array.shape, array.dtype, memory)
+        except (TypeError, ValueError):
+            raise MissingTypeError(f"CuPy has no {array.dtype}; torch does") from None
 
     def get(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.get())
 
     def synchronize(self) -> None:
         self._cupy.cuda.runtime.deviceSynchronize()
+
+    def new_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        stream = self._cupy.cuda.Stream(non_blocking=True)
+        return lambda: stream
 
 
 LIBRARIES: dict[str, type[Library]] = {"torch": Torch, "cupy": CuPy, "numpy": NumPy}

@@ -3,13 +3,28 @@
 import importlib.metadata
 import os
 import platform
+import sys
 from dataclasses import dataclass
 
 from ..dispatch import targets
 from ..dispatch.operand import HOST, Device, Platform
 from .libraries import find_library
+from .radeons import driver_settings, find_radeons
 
-VARIABLE_PREFIXES = ("HRX_", "HSA_OVERRIDE", "HIP_VISIBLE", "ROCR_VISIBLE", "CUDA_VISIBLE")
+VARIABLE_PREFIXES = (
+    "HRX_",
+    "HIP_",
+    "HSA_",
+    "ROCR_",
+    "AMD_",
+    "GPU_",
+    "DEBUG_CLR_",
+    "DEBUG_HIP_",
+    "TORCH_ROCM_",
+    "PYTORCH_HIP_",
+    "CUDA_VISIBLE",
+)
+ROCM_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/rocm7.2"
 
 
 @dataclass(frozen=True)
@@ -38,7 +53,41 @@ def _kernels_for(device: Device) -> tuple[str, bool]:
         targets.load_kernel(device, "copy")
     except (RuntimeError, ValueError) as error:
         return str(error), False
-    return f"{targets.driver_of(device).architecture()}, kernels from {target.images.split('/')[0]}", True
+    shown = f"{targets.driver_of(device).architecture()}, kernels from {target.images.split('/')[0]}"
+    if device != HOST:
+        units, runtime = ("WGPs", "HIP") if device.platform == Platform.ROCM else ("SMs", "CUDA")
+        major, minor = targets.driver_of(device).runtime_version()
+        shown += f"; {target.compute_units} {units}, {target.l2_bytes / 2**20:g} MiB of L2"
+        shown += f", {runtime} {major}.{minor}"
+    return shown, True
+
+
+def why_torch_misses_the_radeon() -> str | None:
+    """For a torch that was imported, or could not be, and sees no GPU. None if there is no card to miss."""
+    radeons = find_radeons()
+    if not radeons:
+        return None
+    radeon = max(radeons, key=lambda one: one.architecture in targets.GENERIC_TARGETS)
+    if radeon.architecture and radeon.architecture not in targets.GENERIC_TARGETS:
+        return f"This machine has {radeon.name}, but the kernels need gfx11 or gfx12."
+    torch = sys.modules.get("torch")
+    if torch and torch.version.hip:
+        advice = (
+            targets.amd_driver_advice() or " Check HIP_VISIBLE_DEVICES, and that this torch is built for it."
+        )
+        return (
+            f"This machine has {radeon.name}, but torch's ROCm {torch.version.hip} does not see it.{advice}"
+        )
+    build = "missing or broken" if not torch else "a CUDA build" if torch.version.cuda else "a CPU build"
+    return f"This machine has {radeon.name}, but torch is {build}. To use the card: `{ROCM_TORCH}`."
+
+
+def _radeon_facts() -> dict[str, str]:
+    facts = {}
+    for number, radeon in enumerate(find_radeons()):
+        fault = radeon.known_fault()
+        facts[f"Radeon {number}"] = f"{radeon}. {fault}" if fault else str(radeon)
+    return facts and facts | {"amdgpu": driver_settings()}
 
 
 def describe(wanted_library: str | None) -> Machine:
@@ -52,6 +101,7 @@ def describe(wanted_library: str | None) -> Machine:
     }
     if variables := [f"{key}={os.environ[key]}" for key in os.environ if key.startswith(VARIABLE_PREFIXES)]:
         facts["Environment"] = " ".join(sorted(variables))
+    facts |= _radeon_facts()
     facts |= {name: f"no GPU: {reason}" for name, reason in without_gpu.items()}
     on_gpu = library.device != HOST
     if not on_gpu and not wanted_library:
@@ -59,4 +109,6 @@ def describe(wanted_library: str | None) -> Machine:
         facts["NVIDIA"], _ = _kernels_for(Device(Platform.CUDA, 0))
     facts["Device"] = f"{library.device_name}, through {library.name} {library.version}"
     facts["Target"], usable = _kernels_for(library.device)
+    if not on_gpu and "torch" in without_gpu and (advice := why_torch_misses_the_radeon()):
+        facts["Advice"] = advice
     return Machine(facts, library.name, on_gpu, None if usable else facts["Target"])

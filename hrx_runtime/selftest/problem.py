@@ -37,6 +37,8 @@ class Problem:
     """Likewise, those that only the last query of a sequence sees."""
     views: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """Further arguments, each the first so many channels of another."""
+    also_written: Sequence[str] = ()
+    """Arguments that count as further results."""
     recorded: bool = False
     """`function` makes several calls, which run as one graph."""
 

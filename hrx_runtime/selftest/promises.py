@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..dispatch.registry import explain
 from ..graph.recording import Graph
+from .busy import Load
 from .libraries import Library, as_bytes
 from .problem import Problem, Results
 
@@ -86,19 +88,26 @@ class Trial:
         self.kernels: set[str] = set()
         self.baseline = self._run()
 
-    def verdict(self) -> Verdict:
+    def verdict(self, load: Load | None = None) -> Verdict:
         checks: dict[str, Check] = {"accurate": self._accurate}
         if self.problem.hidden:
             checks["inert"] = self._inert
         checks |= {"invariant": self._invariant, "safe on views": self._views}
+        if load:
+            checks["steady"] = partial(self._steady, load)
         return judge(checks, self.kernels)
+
+    def _results(self, placed: Mapping[str, Any]) -> tuple[Any, ...]:
+        return *as_tuple(self.problem.function(**placed)), *(
+            placed[name] for name in self.problem.also_written
+        )
 
     def _call(self, placed: Mapping[str, Any]) -> tuple[Any, ...]:
         if not self.problem.recorded:
             self.kernels.update(explain(self.problem.function, **placed).kernels)
-            return as_tuple(self.problem.function(**placed))
+            return self._results(placed)
         with Graph() as graph:
-            results = as_tuple(self.problem.function(**placed))
+            results = self._results(placed)
         plan = graph.compile(outputs=results)
         self.kernels.update(plan.kernels)
         plan.run()
@@ -133,6 +142,23 @@ class Trial:
         if self.problem.batched:
             alone = self._run(**{name: self.problem.arguments[name][-1:] for name in self.problem.batched})
             expect_same_bits(alone, tuple(x[-1:] for x in self.baseline), "without the rest of the batch")
+
+    def _steady(self, load: Load) -> None:
+        """Nothing waits between the calls, so they run back to back and beside the load."""
+        problem, library = self.problem, self.library
+        placed = on_device(problem, library, problem.arguments)
+        written = {id(result) for result in self._call(placed)}
+        fresh = {name: problem.arguments[name] for name in problem.arguments if id(placed[name]) in written}
+        repeats = [placed | {name: library.put(x) for name, x in fresh.items()} for _ in range(load.repeats)]
+        call = self._call if problem.recorded else self._results
+        runs = []
+        for arguments in repeats:
+            load.add()
+            runs.append(call(arguments))
+        library.synchronize()
+        for number, results in enumerate(runs, start=1):
+            fetched = tuple(map(library.get, results))
+            expect_same_bits(fetched, self.baseline, f"in call {number} of {len(runs)} on a busy card")
 
     def _views(self) -> None:
         """Each array, the result included, lies among NaNs, which must be neither read nor written."""

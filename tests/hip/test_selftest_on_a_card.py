@@ -8,9 +8,11 @@ def report_of(card):
 
 
 def test_info(card):
+    card.environment["HIP_FORCE_DEV_KERNARG"] = "1"
     shown = card.hrx("info", architecture="gfx1102:xnack-")
+    assert "HIP_FORCE_DEV_KERNARG=1" in shown
     assert "a test double, through cupy" in shown
-    assert "gfx1102:xnack-, kernels from gfx11-generic" in shown
+    assert "gfx1102:xnack-, kernels from gfx11-generic; 20 WGPs, 2 MiB of L2, HIP 7.2" in shown
     assert re.search(r"Built .*gfx1100 \(\d+ kernels\)", shown)
     assert "no kernel is built for this GPU (gfx1030)" in card.hrx("info", architecture="gfx1030")
 
@@ -21,6 +23,27 @@ def test_a_card_that_works(card):
     assert "No GPU" not in shown
     assert shown.startswith(report_of(card))
     assert any("hrx_attention_prefill_d128" in call for call in card.calls("hipModuleLaunchKernel"))
+
+
+def test_a_fault_that_needs_a_busy_card_is_found(card):
+    card.hrx("selftest sigmoid_gate --quick")
+    assert "safe on views, steady" in report_of(card)
+    card.hrx("selftest append_kv quantised --quick", fault="busy hrx_append_kv", status=1)
+    assert re.search(r"safe on views\n +not steady: .* in call 1 of 2 on a busy card", report_of(card))
+
+
+def test_a_graph_that_loses_a_launch_is_found(card):
+    card.hrx("selftest replayed")
+    assert len(card.calls("hipGraphInstantiateWithFlags")) == 2
+    assert "stream=(nil)" not in card.calls("hipGraphLaunch")
+    card.hrx("selftest replayed", fault="graph hrx_row_norm", status=1)
+    assert re.search(r"not invariant: .* as one graph", report_of(card))
+
+
+def test_a_type_that_the_library_lacks_is_said_to_be_unchecked(card):
+    card.hrx("selftest append_kv --quick")
+    assert re.search(r"skipped append_kv fp8 +CuPy has no float8_e4m3fn", report_of(card))
+    assert re.search(r"PASSED: 1 of 1 checks.* 1 could not be made", report_of(card))
 
 
 def test_a_timing_is_shown_only_for_a_right_result(card):

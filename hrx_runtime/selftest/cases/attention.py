@@ -5,15 +5,17 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ...attn.api import attention, merge_attention, sigmoid_gate, sink_rescale
 from ...attn.kernels import MATRIX_TYPES
 from ...attn.reference import NMSE_BOUNDS, attention_reference, nmse
+from ...attn.validation import Q8_1_BLOCK_BYTES
 from ...cache.reference import quantise_blocks
 from ...delta.reference import ACTIVATIONS
-from ...dispatch.cache_formats import BLOCK_BYTES, CacheFormat
+from ...dispatch.cache_formats import BLOCK_BYTES, BLOCK_CHANNELS, CacheFormat
 from ..problem import Case, Measure, Problem, Source
 
 PAGE_KEYS = 16
@@ -76,6 +78,58 @@ def _quantised(phase: str, dtype: str, d: int, source: Source) -> Problem:
     stored = {name: quantise_blocks(arguments[name], formats[name]) for name in formats}
     problem = _problem(arguments | {name: _dequantised(stored[name], formats[name]) for name in formats})
     return replace(problem, arguments={**problem.arguments, **stored}, last_query_only={})
+
+
+def _fp8(phase: str, source: Source) -> Problem:
+    arguments = _inputs(source, phase, "bfloat16", 128) | {"k_scale": 0.75, "v_scale": 3.0}
+    stored = {name: arguments[name].astype(ml_dtypes.float8_e4m3fn) for name in "kv"}
+    problem = _problem(arguments | {name: x.astype(arguments["q"].dtype) for name, x in stored.items()})
+    return replace(problem, arguments={**problem.arguments, **stored})
+
+
+def _packed(source: Source) -> Problem:
+    """A prefill, an empty sequence, a decode that is split, and keys that belong to none."""
+    q_lens, kv_lens = [source.size(19, 203), 0, 2], [source.size(30, 333), 7, source.size(140, 2300)]
+    q = source.normal("float16", sum(q_lens), source.size(2, 8), 64)
+    k, v = source.normal("float16", 2, sum(kv_lens) + 9, source.size(1, 2), 64)
+    q_starts, k_starts = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (q_lens, kv_lens))
+    sequences = zip(
+        *(np.split(x[None], starts[1:], 1) for x, starts in ((q, q_starts), (k, k_starts), (v, k_starts))),
+        strict=True,
+    )
+    outs = [attention_reference(*sequence, causal=True)[0][0] for sequence in sequences]
+    return Problem(
+        attention,
+        {"q": q, "k": k, "v": v, "causal": True, "cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts},
+        (np.concatenate(outs),),
+        measure("float16"),
+        hidden=dict.fromkeys("kv", np.arange(len(k)) >= k_starts[-1]),
+    )
+
+
+def _error_of_q8_too(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    if actual.dtype != np.uint8:
+        return nmse(actual, expected)
+    blocks, values = actual.reshape(-1, Q8_1_BLOCK_BYTES), expected.reshape(-1, BLOCK_CHANNELS)
+    scales, sums = blocks[:, :4].copy().view(np.float16).astype(np.float32).T
+    return float(
+        np.max([nmse(scales[:, None] * blocks[:, 4:].view(np.int8), values), nmse(sums, values.sum(1))])
+    )
+
+
+def _q8_copy(phase: str, source: Source) -> Problem:
+    """Rounding to 8 bits alone gives an NMSE of 3e-5, which bfloat16's bound has room for."""
+    problem = _problem(_inputs(source, phase, "bfloat16", 128))
+    out = problem.expected[0]
+    blocks = np.zeros((*out.shape[:-1], out.shape[-1] // BLOCK_CHANNELS * Q8_1_BLOCK_BYTES), np.uint8)
+    return replace(
+        problem,
+        arguments={**problem.arguments, "out_q8": blocks},
+        expected=(*problem.expected, out),
+        measure=replace(measure("bfloat16"), error=_error_of_q8_too),
+        batched=(*problem.batched, "out_q8"),
+        also_written=["out_q8"],
+    )
 
 
 def _mla(dtype: str, source: Source) -> Problem:
@@ -177,6 +231,9 @@ CASES: dict[str, Case] = {
     "attention general float32": partial(_dense, "decode", "float32", 50, 27),
     **{f"attention {p} paged": partial(_paged, p) for p in PHASES},
     **{f"attention {p} masked": partial(_masked, p) for p in PHASES},
+    **{f"attention {p} fp8": partial(_fp8, p) for p in PHASES},
+    **{f"attention {p} out_q8": partial(_q8_copy, p) for p in PHASES},
+    "attention packed": _packed,
     "attention max_visible": partial(_masked, "decode", listed=True),
     "attention indices": _indexed,
     "merge_attention": _merge,

@@ -1,5 +1,8 @@
 """The kernels that fill a cache."""
 
+from functools import partial
+
+import ml_dtypes
 import numpy as np
 
 from ...cache.api import append_kv, rope
@@ -17,13 +20,15 @@ def _rope(source: Source) -> Problem:
     return Problem(rope, arguments, (rope_reference(x, positions),), measure("float16"), tuple(arguments))
 
 
-def _append(source: Source) -> Problem:
+def _append(source: Source, *, fp8: bool = False) -> Problem:
     tokens, heads, d = source.size(9, 333), 2, 128
     k, v = source.normal("float16", 2, tokens, heads, d)
     k_cache, v_cache = (
         np.zeros((tokens, 4, heads, d // BLOCK_CHANNELS * BLOCK_BYTES[stored_as]), np.uint8)
         for stored_as in (CacheFormat.Q8_0, CacheFormat.Q4_0)
     )
+    if fp8:
+        k_cache, v_cache = np.zeros((2, tokens, 4, heads, d), ml_dtypes.float8_e4m3fn)
     slots = source.rng.permutation(4 * tokens)[:tokens]
     slots[::4] = -1
     return Problem(
@@ -55,4 +60,9 @@ def _fused(source: Source) -> Problem:
     )
 
 
-CASES: dict[str, Case] = {"rope": _rope, "append_kv quantised": _append, "graph of two fused calls": _fused}
+CASES: dict[str, Case] = {
+    "rope": _rope,
+    "append_kv quantised": _append,
+    "append_kv fp8": partial(_append, fp8=True),
+    "graph of two fused calls": _fused,
+}

@@ -1,6 +1,7 @@
 """The delta rule, its convolution and its norms."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,17 @@ def _rule(dtype: str, d: int, tokens: int | None, source: Source) -> Problem:
     return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype)
 
 
+def _packed_rule(source: Source) -> Problem:
+    """A prefill, an empty sequence and a decode."""
+    lengths = [source.size(45, 333), 0, 3]
+    arguments = rule_inputs(source, "float16", (1, sum(lengths), source.size(2, 6), 64), source.size(1, 2))
+    arguments["initial_state"] = source.normal("float32", len(lengths), *arguments["initial_state"].shape[1:])
+    arguments["cu_seqlens"] = np.cumsum([0, *lengths], dtype=np.int32)
+    return replace(
+        _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, "float16"), batched=()
+    )
+
+
 def _wide_step(dtype: str, source: Source) -> Problem:
     """Enough heads that none is split over workgroups, though a sequence's are when it runs alone."""
     arguments = rule_inputs(source, dtype, (2, 1, FEW_STEP_HEADS // 2, 128), 2)
@@ -85,6 +97,7 @@ CASES: dict[str, Case] = {
     "delta decode d64 float16": partial(_rule, "float16", 64, 7),
     "delta decode d128 bfloat16": partial(_rule, "bfloat16", 128, 7),
     "delta decode with its norm": _normed_rule,
+    "delta packed": _packed_rule,
     "delta step float16": partial(_rule, "float16", 128, 1),
     "delta step bfloat16": partial(_rule, "bfloat16", 128, 1),
     "delta step with many heads float16": partial(_wide_step, "float16"),
