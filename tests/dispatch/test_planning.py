@@ -55,9 +55,9 @@ def test_no_score_matrix():
     )
 
 
-@pytest.mark.parametrize(("kv_len", "heads"), [(4096, 1), (1024, 4), (16, 24), (400, 8)])
-def test_gfx11_runs_as_many_kv_heads_together_as_fit_its_smallest_l2(kv_len, heads):
-    assert plan_for("gfx1103", 512, kv_len, batch=3).steps[0].fields["heads_together"] == heads
+@pytest.mark.parametrize(("kv_len", "heads"), [(8192, 1), (2048, 4), (16, 24), (400, 12)])
+def test_as_many_kv_heads_run_together_as_fit_the_l2(kv_len, heads):
+    assert plan_for("gfx1100", 512, kv_len, batch=3).steps[0].fields["heads_together"] == heads
 
 
 @pytest.mark.parametrize("short_splits", [6, 8])
