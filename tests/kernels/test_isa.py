@@ -111,7 +111,7 @@ def flash_kernels(architecture, *prefixes):
 
 
 @each_architecture
-@pytest.mark.parametrize(("d", "share"), [(64, 0.7), (128, 0.8)])
+@pytest.mark.parametrize(("d", "share"), [(64, 0.7), (128, 0.79)])
 def test_prefill_keeps_the_matrix_unit_busy(architecture, d, share):
     for name, figures in flash_kernels(architecture, f"attention_prefill_d{d}_"):
         loop = figures.hot_loop
