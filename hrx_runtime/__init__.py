@@ -16,7 +16,15 @@ from .dispatch.user_kernels import raw_kernel, register_kernel
 from .graph.plan import GraphPlan
 from .graph.recording import Graph
 from .integrations.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from .integrations.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .integrations.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from .integrations.patching import Patch, patch
 from .integrations.sdpa import scaled_dot_product_attention
 from .sparse.api import indexer_scores, indices_to_mask, select_keys
@@ -35,7 +43,11 @@ __all__ = [
     "copy",
     "explain",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
     "gated_delta_rule",

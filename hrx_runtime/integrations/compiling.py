@@ -8,8 +8,10 @@ from ..cache.api import append_kv, rope
 from ..delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm, l2_norm
 from ..dispatch.copying import copy
 from ..sparse.api import indexer_scores, indices_to_mask, select_keys
+from .flash_attn.appending import append_and_attend
 
 FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    append_and_attend,
     append_kv,
     attention,
     causal_conv1d,

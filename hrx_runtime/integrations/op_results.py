@@ -81,13 +81,15 @@ def _float32(beside: Array, *shape: Any) -> Array:
 
 
 _LIKE_X = Result("out", lambda a: a.x.new_empty(a.x.shape))
+_ATTENTION = (
+    Result("out", _attention_out),
+    Result(None, lambda a: _float32(a.q, *a.q.shape[:-1]), "return_lse"),
+)
 
 EFFECTS = {
+    "append_and_attend": Effects(_ATTENTION, also_written=("k", "v")),
     "append_kv": Effects((Result("k_cache"), Result("v_cache", only_with="v_cache"))),
-    "attention": Effects(
-        (Result("out", _attention_out), Result(None, lambda a: _float32(a.q, *a.q.shape[:-1]), "return_lse")),
-        also_written=("out_q8",),
-    ),
+    "attention": Effects(_ATTENTION, also_written=("out_q8",)),
     "causal_conv1d": Effects((_LIKE_X, Result("final_state", _conv_state)), also_written=("snapshots",)),
     "copy": Effects((_LIKE_X,)),
     "gated_delta_rule": Effects(

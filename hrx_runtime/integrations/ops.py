@@ -111,7 +111,12 @@ class _Overload:
         return outputs[0] if len(outputs) == 1 else outputs or None
 
 
-_PURE = {f.__name__: _Overload(f, writing=False) for f in FUNCTIONS if EFFECTS[f.__name__].results[0].empty}
+def _always_writes(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters
+    return any(parameters[name].default is not None for name in EFFECTS[function.__name__].written)
+
+
+_PURE = {f.__name__: _Overload(f, writing=False) for f in FUNCTIONS if not _always_writes(f)}
 _WRITING = {f.__name__: _Overload(f, writing=True) for f in FUNCTIONS if EFFECTS[f.__name__].written}
 
 

@@ -1,13 +1,25 @@
 """torch's `scaled_dot_product_attention`, on these kernels."""
 
+import math
+from functools import partial
+from typing import Any
+
 from ..attn.api import attention
 from ..dispatch.errors import UnsupportedError
 from ..dispatch.frameworks import Array
+from . import nested
 
 
 def refuse_dropout(name: str, probability: float) -> None:
     if probability:
         raise UnsupportedError(f"{name} is {probability}; these kernels are for inference, so 0 is wanted")
+
+
+def plain(value: Any) -> Any:
+    """The peers take a tensor where they want a number, or two of them, and read it on the host."""
+    if not hasattr(value, "tolist"):
+        return value
+    return value.item() if math.prod(value.shape) == 1 else value.tolist()
 
 
 def autocast(*tensors: Array) -> tuple[Array, ...]:
@@ -17,7 +29,8 @@ def autocast(*tensors: Array) -> tuple[Array, ...]:
     device_type = tensors[0].device.type
     if not torch.is_autocast_enabled(device_type):
         return tensors
-    return tuple(x.to(torch.get_autocast_dtype(device_type)) for x in tensors)
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
 
 
 def scaled_dot_product_attention(
@@ -37,12 +50,27 @@ def scaled_dot_product_attention(
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}; a torch tensor is wanted")
-        if x.is_nested:
-            raise UnsupportedError(f"{name} is a nested tensor; flash_attn_varlen_func takes packed input")
         if x.ndim < 2:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; [..., tokens, d] is wanted")
+    scale = plain(scale)
+    query, key, value = (query, key, value) if query.is_meta else autocast(query, key, value)
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise ValueError("attn_mask is given with nested tensors, which take none, as in torch")
+        if nested.is_packed(query, key, value, is_causal, enable_gqa):
+            return nested.attend_packed(query, key, value, is_causal, scale)
+        attend = partial(
+            scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return nested.attend_one_by_one(attend, query, key, value)
+    if query.dtype == torch.float64 or query.is_meta or not (query.shape[-1] and value.shape[-1]):
+        # The kernels would round float64, and have nothing to compute for the others.
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
     rank = max(query.ndim, key.ndim, value.ndim)
-    query, key, value = (_with_rank(x, max(rank, 4)) for x in autocast(query, key, value))
+    query, key, value = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
     batch_shape = query.shape[:-3]
     if rank != 4 or not query.shape[:2] == key.shape[:2] == value.shape[:2]:
         batch_shape = torch.broadcast_shapes(batch_shape, key.shape[:-3], value.shape[:-3])
@@ -86,4 +114,7 @@ def _broadcast_heads(query: Array, key: Array, value: Array, enable_gqa: bool) -
     q_heads, kv_heads = query.shape[1], max(key.shape[1], value.shape[1])
     if not enable_gqa and q_heads != kv_heads and min(q_heads, kv_heads) != 1:
         raise ValueError(f"query has {q_heads} heads and key has {kv_heads}; that needs enable_gqa=True")
+    if enable_gqa and min(key.shape[1], value.shape[1]) > 1 and key.shape[1] != value.shape[1]:
+        kv_heads = math.lcm(key.shape[1], value.shape[1])
+        key, value = (x.repeat_interleave(kv_heads // x.shape[1], 1) for x in (key, value))
     return tuple(x.expand(-1, kv_heads, -1, -1) if x.shape[1] == 1 else x for x in (query, key, value))

@@ -1,6 +1,8 @@
-"""The flash-linear-attention calls against the recurrence written out and, on a GPU, against that library."""
+"""The flash-linear-attention calls against the recurrence written out, and against that library."""
 
-import inspect
+import runpy
+from importlib.metadata import distribution
+from itertools import pairwise
 
 import pytest
 import torch
@@ -22,14 +24,15 @@ def inputs(device, batch=2, tokens=20):
     return {"q": q, "k": k, "v": v, "g": -g, "beta": beta}
 
 
-def recurrence(q, k, v, g, beta, state=0, scale=32**-0.5):
-    """`g` may have an axis for the rows of the state."""
+def recurrence(q, k, v, g, beta, state=0, scale=32**-0.5, gv=None):
+    """`g` may have an axis for the rows of the state; `gv` has one for its columns, and so may `beta`."""
     q, k = (x.float().repeat_interleave(2, dim=2) for x in (q, k))
-    state, decay, outs = state + q.new_zeros(len(q), 4, 32, 16), g.exp().view(*beta.shape, -1, 1), []
+    state, decay, outs = state + q.new_zeros(len(q), 4, 32, 16), g.exp().view(*v.shape[:3], -1, 1), []
+    decay = decay if gv is None else decay * gv.exp()[..., None, :]
     for t in range(q.shape[1]):
         state = state * decay[:, t]
         error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
-        state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
+        state = state + torch.einsum("bhk,bhv->bhkv", k[:, t], beta[:, t].view(len(q), 4, -1) * error)
         outs.append(scale * torch.einsum("bhk,bhkv->bhv", q[:, t], state))
     return torch.stack(outs, 1), state
 
@@ -101,23 +104,121 @@ def test_recurrent_gates_are_optional_and_may_be_by_row(device):
         assert_near(results, recurrence(q, k, v, decay, torch.ones_like(g)))
 
 
-def test_it_compiles_whole(device):
-    arguments = inputs(device) | fused_activations(device)
-    compiled = torch.compile(hrx.chunk_gated_delta_rule, fullgraph=True, backend="aot_eager")
-    assert_near(compiled(**arguments), hrx.chunk_gated_delta_rule(**arguments))
+def by_channel(device, tokens):
+    gv, beta = torch.rand(2, 2, tokens, 4, 16, device=device)
+    return {"gk": -torch.rand(2, tokens, 4, 32, device=device), "gv": -gv, "beta": beta}
+
+
+@pytest.mark.parametrize("names", [["gv"], ["beta"], ["gk", "gv", "beta"]], ids=str)
+@pytest.mark.parametrize("packed", [False, True])
+def test_gates_by_value_channel(device, names, packed):
+    gates, state = by_channel(device, tokens=3), torch.randn(2, 4, 32, 16, device=device)
+    given = inputs(device, tokens=3) | {name: gates[name] for name in names}
+    x = dict(given)
+    x["g"] = x["g"][..., None] + x.pop("gk", 0)
+    if packed:
+        given = {name: tensor.flatten(0, 1)[None] for name, tensor in given.items()}
+        given["cu_seqlens"] = torch.tensor([0, 3, 6], device=device)
+    out, final = hrx.fused_recurrent_gated_delta_rule(**given, initial_state=state, output_final_state=True)
+    assert final.is_contiguous()
+    assert_near([out.view(2, 3, 4, 16), final], recurrence(**x, state=state))
+
+
+@each_function
+def test_gate_parameters_count_only_when_asked_for(device, function):
+    x, ones = inputs(device, tokens=3), torch.ones(4, device=device)
+    assert torch.equal(function(**x, A_log=ones, dt_bias=ones)[0], function(**x)[0])
+
+
+def test_what_only_schedules_or_is_unknown_changes_nothing(device):
+    x, options = inputs(device, tokens=3), {"disable_recompute": True, "use_graph": True, "max_num_seqs": 2}
+    with pytest.warns(UserWarning, match="ignores use_cache"):
+        out, _ = hrx.chunk_gated_delta_rule(**x, **options, cu_seqlens_cpu=torch.arange(2), use_cache=True)
+    assert torch.equal(out, hrx.chunk_gated_delta_rule(**x)[0])
+
+
+@pytest.mark.parametrize("v_dtype", [torch.float32, torch.float64], ids=str)
+def test_the_recurrent_result_has_the_range_of_v(device, v_dtype):
+    x = inputs(device, tokens=3)
+    x["v"] = 1e7 * x["v"].float()
+    scale = torch.tensor(0.5, device=device)
+    out, _ = hrx.fused_recurrent_gated_delta_rule(**x | {"v": x["v"].to(v_dtype)}, scale=scale)
+    assert out.dtype == v_dtype
+    assert_near([out], recurrence(**x, scale=0.5)[:1])
+
+
+def span(x, start, end):
+    return {name: tensor[:, start:end] for name, tensor in x.items()}
+
+
+@pytest.mark.parametrize("v_first", [False, True])
+def test_the_states_before_each_chunk(device, v_first):
+    x, options = inputs(device, tokens=33), {"chunk_size": 16, "state_v_first": v_first}
+    _, final, states = hrx.chunk_gated_delta_rule(**x, **options, return_intermediate_states=True)
+    assert (final, states.dtype, states.shape[1]) == (None, torch.float16, 3)
+    first, *later = (states.mT if v_first else states).unbind(1)
+    assert not first.any()
+    assert_near(later, [recurrence(**span(x, 0, end))[1] for end in (16, 32)])
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_packed_states_and_the_padding_of_a_graph(device, use_graph):
+    boundaries, initial = [0, 19, 19, 22], torch.randn(3, 4, 32, 16, device=device)
+    x = inputs(device, batch=1, tokens=50 if use_graph else 22)
+    for tensor in x.values():
+        tensor[:, 22:] = torch.nan
+    out, final, states = hrx.chunk_gated_delta_rule(
+        **x,
+        initial_state=initial,
+        output_final_state=True,
+        cu_seqlens=torch.tensor(boundaries, device=device),
+        return_intermediate_states=True,
+        use_graph=use_graph,
+        chunk_size=16,
+    )
+    assert (len(final), states.shape[1]) == (3, 6 if use_graph else 3)
+    for sequence, (start, end) in enumerate(pairwise(boundaries)):
+        if start < end:
+            expected = recurrence(**span(x, start, end), state=initial[sequence])
+            assert_near([out[:, start:end], final[sequence, None]], expected)
+    assert torch.equal(final[1], initial[1])
+    second = recurrence(**span(x, 0, 16), state=initial[0])[1][0]
+    assert_near(states[0, :3], [initial[0], second, initial[2]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_compiles_whole(device, name):
+    function, arguments = getattr(hrx, name), inputs(device) | fused_activations(device)
+    if name == NAMES[0]:
+        arguments |= {"return_intermediate_states": True, "chunk_size": 16, "use_cache": True}
+    else:
+        arguments |= span(inputs(device), 0, 2) | by_channel(device, tokens=2)
+    results = torch.compile(function, fullgraph=True, backend="aot_eager")(**arguments)
+    arguments.pop("use_cache", None)
+    assert_near(results, function(**arguments))
+
+
+@each_function
+def test_against_flash_linear_attentions_reference(device, function):
+    """Run by its path, since importing the package takes Triton."""
+    reference = runpy.run_path(distribution("fla-core").locate_file("fla/ops/gated_delta_rule/naive.py"))
+    x = inputs(device) | {"initial_state": torch.randn(2, 4, 32, 16, device=device)}
+    ungrouped = {name: x[name].repeat_interleave(2, dim=2) for name in "qk"}
+    expected = reference["naive_recurrent_gated_delta_rule"](**x | ungrouped, output_final_state=True)
+    assert_near(function(**x, output_final_state=True), expected)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "error", "message"),
     [
         (NAMES[0], {"cp_context": object()}, hrx.UnsupportedError, "cp_context"),
-        (NAMES[0], {"cu_seqlens_cpu": torch.tensor([0, 20])}, ValueError, "cu_seqlens, which is None"),
+        (NAMES[0], {"return_intermediate_states": True, "chunk_size": 0}, ValueError, "chunk_size is 0"),
         (NAMES[0], {"head_first": True}, TypeError, "head_first"),
         (NAMES[0], {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
         (NAMES[0], {"use_gate_in_kernel": True}, ValueError, "needs g and A_log"),
-        (NAMES[1], {"dt_bias": torch.ones(4)}, ValueError, "need use_gate_in_kernel"),
-        (NAMES[1], {"gv": torch.zeros(2, 20, 4, 16)}, hrx.UnsupportedError, "gv"),
-        (NAMES[1], {"beta": torch.ones(2, 20, 4, 16)}, hrx.UnsupportedError, "one number for each head"),
+        (NAMES[1], {"gv": torch.zeros(2, 20, 4, 32)}, ValueError, "gv has shape"),
+        (NAMES[1], {"beta": torch.ones(2, 20, 4, 32)}, ValueError, "beta has shape"),
+        (NAMES[1], {"use_cache": True}, TypeError, "use_cache"),
     ],
 )
 def test_refusals(name, options, error, message):
@@ -129,15 +230,10 @@ def test_refusals(name, options, error, message):
 @pytest.mark.parametrize("name", NAMES)
 def test_against_flash_linear_attention(name):
     ours, theirs = getattr(hrx, name), getattr(pytest.importorskip("fla.ops.gated_delta_rule"), name)
-    our_parameters, their_parameters = (
-        [
-            (p.name, p.default)
-            for p in inspect.signature(f).parameters.values()
-            if p.kind == p.POSITIONAL_OR_KEYWORD
-        ]
-        for f in (ours, theirs)
-    )
-    assert our_parameters == their_parameters
     arguments = inputs("cuda") | fused_activations("cuda")
     arguments |= {"state_v_first": True, "initial_state": torch.randn(2, 4, 16, 32, device="cuda")}
+    if name == NAMES[0]:
+        arguments |= {"return_intermediate_states": True, "chunk_size": 16}
+    else:
+        arguments |= by_channel("cuda", tokens=20)
     assert_near(ours(**arguments), theirs(**arguments), bound=2 * BOUND)  # each has an error of its own

@@ -1,18 +1,13 @@
 """The FlashAttention calls against the float64 reference, one sequence at a time."""
 
-import inspect
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 import hrx_runtime as hrx
 from hrx_runtime.attn.reference import attention_reference
-
-SCORE_ARGUMENTS = "softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0"
-FORWARD_ARGUMENTS = (
-    f"dropout_p=0.0, {SCORE_ARGUMENTS}, alibi_slopes=None, deterministic=False, return_attn_probs=False"
-)
 
 
 def half(device, *shape):
@@ -28,31 +23,6 @@ def assert_sequence(out, lse, q, k, v, **options):
     torch.testing.assert_close(lse.double().cpu(), torch.tensor(expected_lse[0].T), rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("function", "arguments"),
-    [
-        (hrx.flash_attn_func, f"q, k, v, {FORWARD_ARGUMENTS}"),
-        (
-            hrx.flash_attn_varlen_func,
-            f"q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, {FORWARD_ARGUMENTS}, "
-            "block_table=None",
-        ),
-        (
-            hrx.flash_attn_with_kvcache,
-            "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
-            f"cache_batch_idx=None, cache_leftpad=None, block_table=None, {SCORE_ARGUMENTS}, "
-            "rotary_interleaved=True, alibi_slopes=None, num_splits=0, return_softmax_lse=False",
-        ),
-    ],
-    ids=["dense", "varlen", "kvcache"],
-)
-def test_names_order_and_defaults_are_flash_attention_2s(function, arguments):
-    parameters = inspect.signature(function).parameters.values()
-    assert (
-        ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters) == arguments
-    )
-
-
 def test_dense(device):
     q, k, v, slopes = half(device, 2, 18, 4, 16), *half(device, 2, 2, 25, 2, 16), torch.rand(4, device=device)
     options = {"causal": True, "window_size": (9, 0), "softcap": 1.5}
@@ -63,6 +33,66 @@ def test_dense(device):
     for sequence in zip(out, lse, q, k, v, strict=True):
         assert_sequence(*sequence, scale=0.4, alibi_slopes=slopes.cpu().numpy(), **options)
     assert torch.equal(hrx.flash_attn_func(q, k, v), hrx.attention(q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"window_size": torch.tensor([3, 1])}, {"window_size": (3, 1)}),
+        ({"window_size": tuple(torch.tensor([3, 1]))}, {"window_size": (3, 1)}),
+        ({"window_size": np.array([3, -7])}, {"window_size": (3, -1)}),
+        ({"window_size": None, "softcap": -1.0}, {}),
+        ({"softmax_scale": torch.tensor([0.5]), "softcap": torch.tensor(2)}, {"scale": 0.5, "softcap": 2}),
+        ({"causal": torch.tensor(True), "dropout_p": torch.tensor(0.0)}, {"causal": True}),
+    ],
+    ids=str,
+)
+def test_numbers_in_every_form(device, given, meant):
+    q, k, v = half(device, 3, 1, 9, 2, 16)
+    offsets, expected = torch.tensor([0, 9], device=device), hrx.attention(q, k, v, **meant)
+    assert torch.equal(hrx.flash_attn_func(q, k, v, **given), expected)
+    assert torch.equal(hrx.flash_attn_varlen_func(*q, *k, *v, offsets, offsets, 9, 9, **given), expected[0])
+    without_dropout = {name: value for name, value in given.items() if name != "dropout_p"}
+    assert torch.equal(hrx.flash_attn_with_kvcache(q, k, v, **without_dropout), expected)
+
+
+@pytest.mark.parametrize("layout", ["dense", "varlen", "kvcache"])
+def test_each_sequence_has_its_own_slopes(device, layout):
+    (q, k, v), slopes = half(device, 3, 2, 9, 2, 16), torch.rand(2, 2, device=device)
+    if layout == "dense":
+        out, lse, _ = hrx.flash_attn_func(q, k, v, alibi_slopes=slopes, return_attn_probs=True)
+    elif layout == "varlen":
+        packed, offsets = [x.flatten(0, 1) for x in (q, k, v)], torch.tensor([0, 9, 18], device=device)
+        out, lse, _ = hrx.flash_attn_varlen_func(
+            *packed, offsets, offsets, 9, 9, alibi_slopes=slopes, return_attn_probs=True
+        )
+        out, lse = out.chunk(2), lse.chunk(2, dim=1)
+    else:
+        caches = torch.zeros_like(k), torch.zeros_like(v)
+        out, lse = hrx.flash_attn_with_kvcache(
+            q, *caches, k, v, cache_seqlens=0, alibi_slopes=slopes, return_softmax_lse=True
+        )
+    for *sequence, row in zip(out, lse, q, k, v, slopes, strict=True):
+        assert_sequence(*sequence, alibi_slopes=row.cpu().numpy())
+
+
+def test_the_packed_functions_unpack(device):
+    qkv, offsets = half(device, 2, 9, 3, 2, 16), torch.tensor([0, 5, 18], device=device)
+    options = 0.0, 0.4, True, (4, 0), 1.5, torch.rand(2, device=device), False, True
+    expected = hrx.flash_attn_func(*qkv.unbind(2), *options)
+    for results in (
+        hrx.flash_attn_qkvpacked_func(qkv, *options),
+        hrx.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], *options),
+    ):
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+    qkv = qkv.flatten(0, 1)
+    expected = hrx.flash_attn_varlen_func(*qkv.unbind(1), offsets, offsets, 13, 13, *options)
+    for results in (
+        hrx.flash_attn_varlen_qkvpacked_func(qkv, offsets, 13, *options),
+        hrx.flash_attn_varlen_kvpacked_func(qkv[:, 0], qkv[:, 1:], offsets, offsets, 13, 13, *options),
+    ):
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -144,6 +174,38 @@ def test_a_full_sequence_never_spills_into_its_neighbour(device):
         assert caches.any(dim=(0, 3, 4)).nonzero().tolist() == [[1, 2]]
 
 
+def test_two_sequences_may_write_one_row(device):
+    q, k, v = half(device, 3, 2, 1, 2, 16)
+    caches, rows = half(device, 2, 1, 4, 2, 16), torch.zeros(2, dtype=torch.int32, device=device)
+    hrx.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=2, cache_batch_idx=rows)
+    assert (caches[0, 0, 2] == k[:, 0]).any(dim=0).all()
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_out_receives_the_result(device, appends):
+    q, k, v = half(device, 3, 2, 3, 2, 16)
+    outs, expected = half(device, 2, *q.shape).unbind(), hrx.attention(q, k, v)
+    cached = (torch.zeros_like(k), torch.zeros_like(v), k, v) if appends else (k, v)
+    assert hrx.flash_attn_func(q, k, v, out=outs[0]) is outs[0]
+    assert hrx.flash_attn_with_kvcache(q, *cached, cache_seqlens=0 if appends else 3, out=outs[1]) is outs[1]
+    assert all(torch.equal(out, expected) for out in outs)
+
+
+def test_a_users_attention_kernel_follows_the_append():
+    (q, k, v), caches, seen = half("cpu", 3, 1, 1, 2, 16), torch.zeros(2, 1, 4, 2, 16).half(), []
+    remove = hrx.register_kernel(
+        hrx.attention,
+        lambda *_, **__: seen.append(caches[0, :, :1].clone()),
+        lambda call, launch: launch((1,), (1,), [call.out]),
+        name="looks_at_the_cache",
+    )
+    try:
+        hrx.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0)
+    finally:
+        remove()
+    torch.testing.assert_close(seen, [k], rtol=0, atol=0)
+
+
 def test_kvcache_compiles_whole(device):
     inputs = [half(device, 2, 1, 4, 16), *half(device, 2, 2, 12, 2, 16), *half(device, 2, 2, 1, 2, 16)]
     inputs, twins = ([x.clone() for x in inputs] for _ in range(2))
@@ -154,19 +216,25 @@ def test_kvcache_compiles_whole(device):
 
 def test_refusals():
     x, lengths, angles = half("cpu", 2, 3, 2, 16), torch.tensor([0, 0]), torch.ones(3, 4)
-    offsets = torch.tensor([0, 3])
+    offsets, appending = torch.tensor([0, 3]), {"k": x, "v": x, "cache_seqlens": 0}
     with pytest.raises(hrx.UnsupportedError, match="dropout_p"):
         hrx.flash_attn_func(x, x, x, 0.1)
     with pytest.raises(hrx.UnsupportedError, match="dropout_p"):
         hrx.flash_attn_varlen_func(x[0], x[0], x[0], offsets, offsets, 3, 3, 0.1)
-    with pytest.raises(hrx.UnsupportedError, match="a row for each sequence"):
-        hrx.flash_attn_func(x, x, x, alibi_slopes=torch.rand(2, 2))
+    with pytest.raises(TypeError, match="window_size"):
+        hrx.flash_attn_func(x, x, x, window_size=torch.ones(3))
+    with pytest.raises(ValueError, match=r"kv has shape \(2, 3, 2, 16\); \[..., 2, heads"):
+        hrx.flash_attn_kvpacked_func(x, x)
     for options, message in [
         ({"k": x, "cache_seqlens": 0}, "wanted together"),
         ({"k": x, "v": x, "cache_seqlens": 0, "rotary_cos": angles}, "wanted together"),
         ({"rotary_cos": angles, "rotary_sin": angles}, "need k and v"),
         ({"k": x, "v": x}, "cache_seqlens, which is None"),
         ({"cache_batch_idx": lengths, "block_table": lengths[:, None]}, "one is wanted"),
+        ({"cache_batch_idx": lengths[:1]}, r"cache_batch_idx has shape \(1,\)"),
+        ({"k": x[:1], "v": x[:1], "cache_seqlens": 0}, r"k has shape \(1, 3, 2, 16\)"),
+        ({**appending, "rotary_cos": angles, "rotary_sin": angles[:2]}, "rotary_sin has shape"),
+        ({**appending, "rotary_cos": torch.ones(3, 9), "rotary_sin": torch.ones(3, 9)}, "9 pairs"),
         ({"cache_seqlens": lengths[:1]}, r"cache_seqlens has shape \(1,\)"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hrx_runtime as hrx
 from hrx_runtime.dispatch.registry import _PUBLIC_FUNCTIONS
 from hrx_runtime.integrations.compiling import FUNCTIONS
+from hrx_runtime.integrations.flash_attn.appending import append_and_attend
 
 
 def half(*shape):
@@ -53,6 +54,10 @@ CALLS = {
     "attention over blocks": (
         quantised_round_trip,
         lambda: [*half(2, 1, 4, 1, 32), half(1, 4, 1, 64), blocks(34), blocks(36), torch.arange(4)[None]],
+    ),
+    "append_and_attend": (
+        lambda q, k, v, *new: hrx.flash_attn_with_kvcache(q, k, v, *new, cache_seqlens=5, causal=True),
+        lambda: [*qkv(), *qkv(kv_len=3)[1:]],
     ),
     "append_kv with one cache": (
         lambda k, cache: hrx.append_kv(k, None, cache, None, [3, 0]),
@@ -117,7 +122,7 @@ def assert_same_effects(function, compiled, inputs, device):
 
 
 def test_every_kernel_function_has_an_op_and_a_case():
-    assert set(_PUBLIC_FUNCTIONS) == set(FUNCTIONS)
+    assert {*_PUBLIC_FUNCTIONS, append_and_attend} == set(FUNCTIONS)
     assert {name.split()[0] for name in CALLS} == {function.__name__ for function in FUNCTIONS}
 
 

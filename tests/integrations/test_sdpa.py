@@ -68,6 +68,64 @@ def test_causal_bias_objects(device, bias, diagonal):
     torch.testing.assert_close(ours, hrx.scaled_dot_product_attention(*inputs, mask))
 
 
+def test_key_and_value_may_have_head_counts_of_their_own(device):
+    q, k, _ = tensors(device, (1, 6, 5), (1, 2, 9))
+    assert_as_torch(q, k, torch.randn(1, 3, 9, 8, device=device), enable_gqa=True)
+
+
+def test_scale_as_a_tensor(device):
+    assert_as_torch(*tensors(device), scale=torch.tensor(0.4, device=device))
+
+
+def test_what_no_kernel_computes_is_torchs_own(device):
+    q, k, v = tensors(device, dtype=torch.float64)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(hrx.scaled_dot_product_attention(q, k, v), torch_sdpa(q, k, v))
+    q, k, v = tensors(device)
+    assert_as_torch(q[..., :0], k[..., :0], v, scale=1.0)
+    assert hrx.scaled_dot_product_attention(q, k, v[..., :0]).shape == (2, 4, 5, 0)
+    assert hrx.scaled_dot_product_attention(*tensors("meta")).shape == (2, 4, 5, 8)
+
+
+def nested(device, lengths, heads=4, layout=torch.jagged):
+    parts = [torch.randn(length, heads, 16, device=device) for length in lengths]
+    return torch.nested.nested_tensor(parts, layout=layout).transpose(1, 2)
+
+
+def with_holes(device):
+    starts, lengths = torch.tensor([[2, 0, 1], [5, 3, 9]], device=device)
+    padded = torch.randn(3, 10, 4, 16, device=device)
+    return torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged).transpose(1, 2)
+
+
+NESTED = {
+    "shared offsets": lambda on: (x := nested(on, [5, 3, 9]), x.sin(), x.cos()),
+    "offsets of their own": lambda on: [nested(on, [5, 3, 9]) for _ in range(3)],
+    "other keys, grouped": lambda on: (nested(on, [5, 3, 9]), x := nested(on, [7, 3, 2], heads=2), x.cos()),
+    "holes": lambda on: (x := with_holes(on), x.sin(), x.cos()),
+    "strided": lambda on: [nested(on, [5, 3, 9], layout=torch.strided) for _ in range(3)],
+    "dense keys": lambda on: (nested(on, [5, 3, 9]), *torch.randn(2, 3, 4, 6, 16, device=on)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", NESTED)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_nested_tensors(device, name, is_causal):
+    inputs, options = NESTED[name](device), {"is_causal": is_causal, "scale": 0.4, "enable_gqa": True}
+    out = hrx.scaled_dot_product_attention(*inputs, **options)
+    assert (out + inputs[0]).layout == inputs[0].layout
+    for ours, *sequence in zip(*(x.unbind() for x in (out, *inputs)), strict=True):
+        torch.testing.assert_close(ours, torch_sdpa(*(x.double() for x in sequence), **options).float())
+
+
+def test_jagged_tensors_compile_whole(device):
+    x = nested(device, [5, 3, 9])
+    compiled = torch.compile(hrx.scaled_dot_product_attention, fullgraph=True, backend="aot_eager")
+    results = (f(x, x, x, is_causal=True).values() for f in (compiled, hrx.scaled_dot_product_attention))
+    assert torch.equal(*results)
+
+
 def test_autocast_sets_the_type(device):
     with torch.autocast(device, torch.bfloat16):
         assert hrx.scaled_dot_product_attention(*tensors(device)).dtype == torch.bfloat16
@@ -89,5 +147,8 @@ def test_refusals():
         hrx.scaled_dot_product_attention(q, k.numpy(), v)
     with pytest.raises(ValueError, match=r"query has shape \(16,\)"):
         hrx.scaled_dot_product_attention(q[0, 0, 0], k, v)
-    with pytest.raises(hrx.UnsupportedError, match="nested"):
-        hrx.scaled_dot_product_attention(torch.nested.as_nested_tensor(q, layout=torch.jagged), k, v)
+    sequences = nested("cpu", [5, 3, 9])
+    with pytest.raises(ValueError, match="attn_mask is given with nested tensors"):
+        hrx.scaled_dot_product_attention(sequences, sequences, sequences, torch.ones(1))
+    with pytest.raises(ValueError, match=r"have \[3, 2, 2\] sequences"):
+        hrx.scaled_dot_product_attention(sequences, k, v)

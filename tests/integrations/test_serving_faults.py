@@ -91,6 +91,14 @@ def test_the_call_after_running_out_of_memory_works(device, too_large):
     assert_identical(work(device, 0, 20), expected)
 
 
+def test_running_out_of_memory_for_the_result_leaves_the_cache(device):
+    row = torch.ones(1, 1, 1, 64, dtype=torch.float16, device=device)
+    caches = torch.zeros(2, 1, 4, 1, 64, dtype=torch.float16, device=device)
+    with little_memory(device, 256 << 20), pytest.raises((MemoryError, RuntimeError), match="memory"):
+        hrx.flash_attn_with_kvcache(row.expand(1, 2**24, 1, 64), *caches, row, row, cache_seqlens=0)
+    assert not caches.any()
+
+
 def test_the_call_after_ctrl_c_during_a_stream_of_calls_works(device):
     expected = work(device, 0, 20)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
