@@ -2,17 +2,19 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 
+#include "interception.h"
+
 namespace hrx {
 namespace {
 
-constexpr std::size_t kMostPlans = 1024;
-
-thread_local PyObject* current_interceptor = nullptr;
+// A plan's size follows its number of arrays, which has no limit in a merge.
+std::size_t most_plans(std::size_t arrays) { return std::clamp<std::size_t>(16384 / (arrays + 1), 4, 1024); }
 
 template <class... Values>
 void append(std::string& key, Values... values) {
@@ -59,7 +61,9 @@ Dispatcher::Dispatcher(std::vector<Parameter> parameters, py::object adapt, py::
     : parameters_(std::move(parameters)), adapt_(std::move(adapt)), make_plan_(std::move(make_plan)) {}
 
 py::object Dispatcher::call(const py::tuple& arguments, const py::tuple& options) {
-  if (current_interceptor) return py::handle(current_interceptor)(this, arguments, options);
+  if (const py::handle interceptor = Interception::interceptor()) {
+    return call_python(interceptor, this, arguments, options);
+  }
   std::vector<Operand> operands = describe_all(arguments);
   const std::shared_ptr<Plan> plan = find_plan(operands, options);
   return plan->run(arguments, std::move(operands));
@@ -75,18 +79,11 @@ std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments) const 
     const py::handle argument = PyTuple_GET_ITEM(arguments.ptr(), i);
     if (argument.is_none()) continue;
     operands[i] = describe(argument, parameters_[i].name);
-    if (!operands[i].present()) operands[i] = describe(adapt_(i, arguments), parameters_[i].name);
+    if (!operands[i].present())
+      operands[i] = describe(call_python(adapt_, i, arguments), parameters_[i].name);
   }
   return operands;
 }
-
-py::object Dispatcher::intercept(py::object interceptor) {
-  PyObject* previous =
-      std::exchange(current_interceptor, interceptor.is_none() ? nullptr : interceptor.release().ptr());
-  return previous ? py::reinterpret_steal<py::object>(previous) : py::none();
-}
-
-bool Dispatcher::intercepted() { return current_interceptor != nullptr; }
 
 // Destroying a plan can run Python code, which must not find the map half cleared.
 void Dispatcher::forget_plans() { std::exchange(plans_, {}); }
@@ -102,9 +99,9 @@ std::shared_ptr<Plan> Dispatcher::find_plan(const std::vector<Operand>& operands
       if (found != plans_.end()) return found->second;
     }
   }
-  auto plan = make_plan_(operands, options).cast<std::shared_ptr<Plan>>();
+  auto plan = call_python(make_plan_, operands, options).cast<std::shared_ptr<Plan>>();
   if (cacheable) {
-    if (plans_.size() >= kMostPlans) forget_plans();
+    if (plans_.size() >= most_plans(parameters_.size())) forget_plans();
     plans_[signature(operands, plan->any_length).append(options_key)] = plan;
   }
   return plan;

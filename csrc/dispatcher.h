@@ -26,11 +26,6 @@ class Dispatcher {
   std::size_t cached_plans() const { return plans_.size(); }
   void forget_plans();
 
-  // While set on a thread, calls return `interceptor(dispatcher, arguments, options)` instead of running.
-  // Returns the one that it replaces.
-  static py::object intercept(py::object interceptor);
-  static bool intercepted();
-
  private:
   std::shared_ptr<Plan> find_plan(const std::vector<Operand>& operands, const py::tuple& options);
   std::string signature(const std::vector<Operand>& operands, bool any_length) const;

@@ -8,6 +8,16 @@ namespace hrx {
 
 constexpr std::size_t kMaxParamsBytes = 4096;  // the limit of both HIP and CUDA
 
+// Elements are counted in row-major order.
+static const char* element_at(const View& view, i64 index) {
+  const char* address = view.data;
+  for (int axis = view.rank - 1; axis > 0; --axis) {
+    address += index % view.shape[axis] * view.stride_bytes[axis];
+    index /= view.shape[axis];
+  }
+  return address + index * view.stride_bytes[0];
+}
+
 Launch::Launch(Kernel kernel, int groups, const std::string& layout_name, const py::dict& fields)
     : kernel_(std::move(kernel)), groups_(groups) {
   const Layout& layout = layouts().at(layout_name);
@@ -50,10 +60,9 @@ Launch::Launch(py::function launcher, std::vector<int> slots)
 
 void Launch::run(Driver& driver, const std::vector<Operand>& slots, void* stream) const {
   if (launcher_) {
-    const py::gil_scoped_acquire locked;
     py::list addresses;
     for (const int slot : launcher_slots_) addresses.append(reinterpret_cast<u64>(slots[slot].data));
-    launcher_(reinterpret_cast<u64>(stream), addresses);
+    call_python(launcher_, reinterpret_cast<u64>(stream), addresses);
     return;
   }
   alignas(16) std::byte params[kMaxParamsBytes];
@@ -77,7 +86,7 @@ void Launch::fill(const std::vector<Operand>& slots, std::byte* params) const {
     const Operand& source = slots[slot];
     for (int i = 0; i < elements; ++i) {
       std::memcpy(params + field->offset_bytes + i * source.element_bytes,
-                  source.data + (first_element + i) * source.stride_bytes[0], source.element_bytes);
+                  element_at(source, first_element + i), source.element_bytes);
     }
   }
 }

@@ -18,14 +18,16 @@ LaunchSequence::LaunchSequence(std::shared_ptr<Driver> driver, py::object curren
 }
 
 void LaunchSequence::run(const std::vector<Operand>& slots) {
-  void* stream = on_host() ? nullptr : reinterpret_cast<void*>(current_stream_().cast<u64>());
+  void* stream = on_host() ? nullptr : reinterpret_cast<void*>(call_python(current_stream_).cast<u64>());
   if (batching_ && !batching_->is_capturing(stream) && settled_on(stream)) {
     update_batch(slots);
     return batch_->run(stream);
   }
-  std::optional<py::gil_scoped_release> unlocked;
-  if (on_host()) unlocked.emplace();
-  for (const Launch& launch : launches_) launch.run(*driver_, slots, stream);
+  for (const Launch& launch : launches_) {
+    std::optional<py::gil_scoped_release> unlocked;
+    if (on_host() && launch.is_native()) unlocked.emplace();
+    launch.run(*driver_, slots, stream);
+  }
 }
 
 // A batch waits for its own last run, so on a second stream it would tie that stream to the first.

@@ -4,6 +4,7 @@
 #include "attention/params.h"
 #include "dispatcher.h"
 #include "dlpack.h"
+#include "interception.h"
 #include "replay.h"
 
 namespace hrx {
@@ -146,8 +147,12 @@ void bind_plans(py::module_& module) {
       .def("call", &Dispatcher::call)
       .def("describe_all", &Dispatcher::describe_all)
       .def("cached_plans", &Dispatcher::cached_plans)
-      .def("forget_plans", &Dispatcher::forget_plans)
-      .def_static("intercept", &Dispatcher::intercept);
+      .def("forget_plans", &Dispatcher::forget_plans);
+  py::class_<Interception>(module, "Interception")
+      .def(py::init<>())
+      .def("__enter__", &Interception::enter)
+      .def("__exit__", &Interception::exit)
+      .def_property_readonly("_active", &Interception::active);
   module.def("layouts", describe_layouts);
 }
 
@@ -155,6 +160,9 @@ void bind_replay(py::module_& module) {
   py::class_<Outside>(module, "Outside").def(py::init<std::string, Operand, bool>());
   py::class_<Stage, std::shared_ptr<Stage>>(module, "Stage").def(py::init(&make_stage));
   py::class_<Callback>(module, "Callback").def(py::init<py::function, bool>());
+  py::class_<Anchor>(module, "Anchor").def(py::init<py::handle>()).def("moved", &Anchor::moved);
+  py::class_<Inspection::Item>(module, "Inspected").def(py::init<Anchor, std::string, int>());
+  py::class_<Inspection>(module, "Inspection").def(py::init<std::vector<Inspection::Item>>());
   py::class_<Replay>(module, "Replay")
       .def(py::init<std::vector<Replay::Step>, std::vector<Outside>, std::vector<Outside>, py::object>())
       .def("run", &Replay::run);
@@ -164,12 +172,15 @@ void bind_replay(py::module_& module) {
 }  // namespace hrx
 
 PYBIND11_MODULE(_native, module) {
+  hrx::watch_the_process();
   hrx::bind_operands(module);
   hrx::bind_drivers(module);
   hrx::bind_plans(module);
   hrx::bind_replay(module);
   module.def("attention_split_limit", hrx::attention::split_limit);
   module.def("attention_row_tiles", hrx::attention::row_tiles);
+  module.def("attention_divide",
+             [](hrx::u32 n, int inverse, int shift) { return hrx::attention::divide(n, {inverse, shift}); });
   module.attr("PREFILL_ROWS") = hrx::attention::kPrefillRows;
   module.attr("MERGE_STACKS") = hrx::attention::kMergeStacks;
 }

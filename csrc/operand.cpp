@@ -98,15 +98,23 @@ void read_torch_attributes(Operand& operand, py::handle torch, py::handle tensor
   operand.data = address_in(Framework::torch, tensor);
 }
 
-void describe_torch(Operand& operand, py::handle tensor, const std::string& name) {
+py::handle torch_module() {
   static const py::handle torch = py::module_::import("torch").release();
-  static const Exchange exchange(torch.attr("Tensor"));
-  if (!exchange.describe(operand, tensor, name)) read_torch_attributes(operand, torch, tensor, name);
+  return torch;
+}
+
+void locate_torch(Operand& operand, py::handle tensor, const std::string& name) {
+  static const Exchange exchange(torch_module().attr("Tensor"));
+  if (!exchange.describe(operand, tensor, name)) read_torch_attributes(operand, torch_module(), tensor, name);
+}
+
+void describe_torch(Operand& operand, py::handle tensor, const std::string& name) {
+  locate_torch(operand, tensor, name);
   if (call_method(tensor, HRX_NAME("is_neg")).ptr() == Py_True) throw py::value_error(name + kNotPlain);
   if (!operand.data && !operand.empty())
     throw py::value_error(name + " has no memory; a real tensor is wanted");
   if (tensor.attr(HRX_NAME("requires_grad")).ptr() == Py_True &&
-      torch.attr("is_grad_enabled")().cast<bool>()) {
+      torch_module().attr("is_grad_enabled")().cast<bool>()) {
     throw py::value_error(name +
                           " requires a gradient, and these kernels are for inference only; "
                           "call them under torch.no_grad() or detach it");
@@ -162,6 +170,23 @@ Operand describe(py::handle array, const std::string& name) {
       break;
   }
   return operand;
+}
+
+Operand locate(py::handle array) {
+  static constexpr char kName[] = "an array";
+  Operand operand;
+  const Framework framework = framework_of(array);
+  if (framework != Framework::numpy && framework != Framework::torch) return operand;
+  operand.framework = framework;
+  operand.owner = py::reinterpret_borrow<py::object>(array);
+  (framework == Framework::numpy ? describe_numpy : locate_torch)(operand, array, kName);
+  return operand;
+}
+
+bool stands(const Operand& was) {
+  if (was.framework != Framework::numpy && was.framework != Framework::torch) return true;
+  const Operand now = locate(was.owner);
+  return now.dtype == was.dtype && now.device == was.device && now.same_as(was);
 }
 
 char* address_of(py::handle array) { return address_in(framework_of(array), array); }

@@ -1,17 +1,14 @@
 // An array of any framework, reduced to what a launch needs.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include <string>
 
 #include "common/tensor.h"
 #include "driver.h"
+#include "interpreter.h"
 #include "overlap.h"
 
 namespace hrx {
-
-namespace py = pybind11;
 
 enum class Framework : int { absent, numpy, torch, cupy, dlpack };
 
@@ -36,6 +33,12 @@ Framework framework_of(py::handle array);
 
 // Describes a NumPy, torch or CuPy array or a DLPack capsule; anything else comes back absent.
 Operand describe(py::handle array, const std::string& name);
+
+// Where a NumPy or torch array lies now, whether or not a call would take it. Absent for any other.
+Operand locate(py::handle array);
+
+// Whether the array that was described still has that address, type, shape and strides.
+bool stands(const Operand& was);
 
 // The address of an array of one of those frameworks.
 char* address_of(py::handle array);

@@ -27,16 +27,16 @@ void AliasRule::check(const std::vector<Operand>& arguments) const {
 
 py::object Plan::run(const py::tuple& arguments, std::vector<Operand> slots) {
   aliases.check(slots);
-  for (const py::object& hook : hooks) hook(arguments, slots);
+  for (const py::object& hook : hooks) call_python(hook, arguments, slots);
   if (!costly_hooks.empty() && switched_on("HRX_CHECK")) {
-    for (const py::object& hook : costly_hooks) hook(arguments, slots);
+    for (const py::object& hook : costly_hooks) call_python(hook, arguments, slots);
   }
 
   const bool poison = launches.on_host() && simulator_is_strict();
   py::object workspace;
   char* workspace_data = nullptr;
   if (!allocate_workspace.is_none()) {
-    workspace = allocate_workspace();
+    workspace = call_python(allocate_workspace);
     workspace_data = address_of(workspace);
     if (poison) std::memset(workspace_data, 0xff, workspace_bytes);
   }
@@ -45,7 +45,7 @@ py::object Plan::run(const py::tuple& arguments, std::vector<Operand> slots) {
     if (buffer.allocate.is_none()) {
       slot.data = workspace_data + buffer.workspace_offset_bytes;
     } else {
-      slot.owner = buffer.allocate();
+      slot.owner = call_python(buffer.allocate);
       slot.data = address_of(slot.owner);
       if (poison && !slot.empty()) std::memset(slot.data, 0xff, slot.shape[0] * slot.stride_bytes[0]);
     }
@@ -55,7 +55,7 @@ py::object Plan::run(const py::tuple& arguments, std::vector<Operand> slots) {
 
   const auto result = [&](int slot) -> py::object {
     if (slot < std::ssize(aliases.names)) return arguments[slot];
-    return wrap_result.is_none() ? slots[slot].owner : wrap_result(slots[slot].owner, arguments);
+    return wrap_result.is_none() ? slots[slot].owner : call_python(wrap_result, slots[slot].owner, arguments);
   };
   if (results.size() == 1) return result(results[0]);
   py::tuple all(results.size());

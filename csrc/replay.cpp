@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "dispatcher.h"
+#include "interception.h"
 
 namespace hrx {
 namespace {
@@ -51,31 +51,35 @@ Replay::Replay(std::vector<Step> steps, std::vector<Outside> inputs, std::vector
 }
 
 void Replay::run(const py::dict& replacements) {
-  if (Dispatcher::intercepted())
+  if (Interception::interceptor())
     throw std::runtime_error("a plan cannot run while a graph is being recorded");
   const std::vector<Operand> arrays = describe_inputs(replacements);
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     if (arrays[i].data != inputs_[i].recorded.data) check_apart(arrays, i);
   }
 
-  if (running_) throw std::runtime_error("this plan is already running, and it has one workspace");
-  running_ = true;
-  const std::unique_ptr<bool, void (*)(bool*)> finish(&running_, [](bool* running) { *running = false; });
+  if (running_in_ == process_generation)
+    throw std::runtime_error("this plan is already running, and it has one workspace");
+  running_in_ = process_generation;
+  const std::unique_ptr<int, void (*)(int*)> finish(&running_in_, [](int* running) { *running = 0; });
   move_inputs(arrays);
   const bool check_contents = switched_on("HRX_CHECK");
   for (const Step& step : steps_) {
     if (const auto* stage = std::get_if<std::shared_ptr<Stage>>(&step)) {
       (*stage)->launches.run((*stage)->slots);
+    } else if (const auto* inspection = std::get_if<Inspection>(&step)) {
+      inspect(*inspection, arrays);
     } else if (const auto& callback = std::get<Callback>(step); check_contents || !callback.costly) {
-      callback.function(replacements);
+      call_python(callback.function, replacements);
     }
   }
 }
 
+// Only those that are replaced have an owner.
 std::vector<Operand> Replay::describe_inputs(const py::dict& replacements) const {
   std::vector<Operand> arrays;
   arrays.reserve(inputs_.size());
-  for (const Outside& input : inputs_) arrays.push_back(input.recorded);
+  for (const Outside& input : inputs_) arrays.emplace_back(input.recorded).owner = {};
   for (const auto [key, array] : replacements) {
     const auto name = key.cast<std::string>();
     const auto input = std::ranges::find(inputs_, name, &Outside::name);
@@ -86,7 +90,7 @@ std::vector<Operand> Replay::describe_inputs(const py::dict& replacements) const
                            ")");
     }
     Operand& given = arrays[input - inputs_.begin()] = describe(array, name);
-    if (!given.present()) given = adapt_(name, array).cast<Operand>();
+    if (!given.present()) given = call_python(adapt_, name, array).cast<Operand>();
     expect_signature(*input, given);
   }
   return arrays;
@@ -105,6 +109,17 @@ void Replay::check_apart(const std::vector<Operand>& arrays, std::size_t moved) 
     if (i != moved) check(inputs_[i], arrays[i]);
   }
   for (const Outside& other : fixed_) check(other, other.recorded);
+}
+
+void Replay::inspect(const Inspection& inspection, const std::vector<Operand>& arrays) const {
+  for (const auto& [anchor, name, input] : inspection.items) {
+    const bool replaced = input >= 0 && arrays[input].owner;
+    if (replaced ? stands(arrays[input]) : !anchor.changed()) continue;
+    const Operand& was = replaced ? arrays[input] : anchor.was();
+    throw py::value_error(name + ", has been moved, resized or reshaped since: it was " +
+                          signature_text(was) + ", and is " + signature_text(locate(was.owner)) +
+                          ". Record the graph again, or name the array among its inputs and pass it to run");
+  }
 }
 
 void Replay::move_inputs(const std::vector<Operand>& arrays) {

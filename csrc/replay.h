@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "anchor.h"
 #include "plan.h"
 
 namespace hrx {
@@ -26,9 +27,19 @@ struct Callback {
   bool costly;            // called only under HRX_CHECK
 };
 
+// Refuses to go on if an array that the next steps use is no longer where they point.
+struct Inspection {
+  struct Item {
+    Anchor anchor;
+    std::string name;
+    int input;  // which one it is a view of, or -1
+  };
+  std::vector<Item> items;
+};
+
 class Replay {
  public:
-  using Step = std::variant<std::shared_ptr<Stage>, Callback>;
+  using Step = std::variant<std::shared_ptr<Stage>, Callback, Inspection>;
 
   // A run may replace `inputs`, by name. `adapt(name, array)` describes what describe() does not know.
   Replay(std::vector<Step> steps, std::vector<Outside> inputs, std::vector<Outside> fixed, py::object adapt);
@@ -38,13 +49,14 @@ class Replay {
  private:
   std::vector<Operand> describe_inputs(const py::dict& replacements) const;
   void check_apart(const std::vector<Operand>& arrays, std::size_t moved) const;
+  void inspect(const Inspection& inspection, const std::vector<Operand>& arrays) const;
   void move_inputs(const std::vector<Operand>& arrays);
 
   std::vector<Step> steps_;
   std::vector<Outside> inputs_, fixed_;
   py::object adapt_;
   std::vector<char*> addresses_;  // of the inputs, as the slots now have them
-  bool running_ = false;
+  int running_in_ = 0;            // the process_generation of the run that is under way
 };
 
 }  // namespace hrx

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
-#include <mutex>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -20,6 +19,8 @@ namespace hrx::sim {
 constinit thread_local Position position;
 
 namespace {
+
+constexpr int kMostThreads = 32;  // each maps a stack for every lane
 
 // Why a lane stopped: at a collective, at a barrier, or, with neither, at the end of the kernel.
 struct Stop {
@@ -114,28 +115,28 @@ class Workgroup {
   Context scheduler_;
 };
 
-// Mapping a workgroup's stacks costs more than a small launch, so they are kept between launches.
+// Mapping a workgroup's stacks costs more than a small launch, so they are kept between launches. There is no
+// lock for a forked child to inherit, and no destructor to run at exit under a daemon thread's launch.
 class WorkgroupPool {
  public:
   std::unique_ptr<Workgroup> take() {
-    const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return std::make_unique<Workgroup>();
-    auto workgroup = std::move(idle_.back());
-    idle_.pop_back();
-    return workgroup;
+    for (auto& place : idle_) {
+      if (Workgroup* workgroup = place.exchange(nullptr)) return std::unique_ptr<Workgroup>(workgroup);
+    }
+    return std::make_unique<Workgroup>();
   }
   void give(std::unique_ptr<Workgroup> workgroup) {
-    const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(workgroup));
+    for (auto& place : idle_) {
+      workgroup.reset(place.exchange(workgroup.release()));
+      if (!workgroup) return;
+    }
   }
 
  private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Workgroup>> idle_;
+  std::atomic<Workgroup*> idle_[2 * kMostThreads] = {};
 };
 
 int thread_count(int groups) {
-  constexpr int kMostThreads = 32;  // each maps a stack for every lane
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : kMostThreads;
   return std::min({groups, cores, kMostThreads});
@@ -150,7 +151,7 @@ void wait_at_barrier(int site) { Workgroup::current->yield({nullptr, site}, null
 
 const char* hrx_sim_launch(const hrx::sim::Kernel* kernel, int groups, const void* params, bool strict) {
   using namespace hrx::sim;
-  static WorkgroupPool pool;
+  static constinit WorkgroupPool pool;
   std::atomic<int> next_group = 0;
   std::atomic<const char*> first_fault = nullptr;
   const auto work = [&] {

@@ -1,7 +1,7 @@
 """Validation and matcher of `merge_attention`."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from .. import _native
 from ..dispatch import validation as check
@@ -21,7 +21,7 @@ class MergeRequest:
     lse: Operand
 
 
-@cache
+@lru_cache(maxsize=16)
 def merge_operation(part_count: int | None) -> Operation[MergeRequest]:
     """The operation for that many separate parts; for None, for one array of stacked parts."""
     suffixes = [""] if part_count is None else [f"[{part}]" for part in range(part_count)]
@@ -67,13 +67,15 @@ def _match(request: MergeRequest, plan: Plan) -> None:
             fields |= {f"outs[{index}]": plan.read(part_out), f"lses[{index}]": plan.read(part_lse)}
         plan.launch_over_runs("attention_merge_parts", out, "MergeParams", **fields)
 
-    # A launch has room for only so many arrays, so more are first folded into a float32 part.
-    parts, most = request.parts, _native.MERGE_STACKS
-    while len(parts) > most:
-        folded = (
-            plan.temporary("out", "float32", request.out.shape),
-            plan.temporary("lse", "float32", request.lse.shape),
-        )
-        launch(parts[:most], *folded, None)
-        parts = [folded, *parts[most:]]
+    # A launch has room for only so many arrays, so more are first folded into a float32 part. Two such parts
+    # take turns, because a fold reads the last one.
+    most = _native.MERGE_STACKS
+    parts = request.parts[:most]
+    folds: list[tuple[Operand, Operand]] = []
+    for turn, first in enumerate(range(most, len(request.parts), most - 1)):
+        if turn < 2:
+            out, lse = (plan.temporary(x.name, "float32", x.shape) for x in (request.out, request.lse))
+            folds.append((out, lse))
+        launch(parts, *folds[turn % 2], None)
+        parts = [folds[turn % 2], *request.parts[first : first + most - 1]]
     launch(parts, request.out, request.lse, plan.read_optional(request.sinks))

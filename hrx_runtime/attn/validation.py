@@ -22,10 +22,10 @@ PARAMETERS = (
     Parameter("alibi_slopes", small="real"),
     Parameter("gate"),
     Parameter("kv_lens", small="integer"),
-    Parameter("block_table"),
+    Parameter("block_table", small="integer"),
     Parameter("cu_seqlens_q", small="integer"),
     Parameter("cu_seqlens_k", small="integer"),
-    Parameter("indices"),
+    Parameter("indices", small="integer"),
     Parameter("out"),
     Parameter("out_q8"),
 )
@@ -123,6 +123,12 @@ def _window_sides(window_size: object, causal: bool) -> tuple[int, int]:
     return left, 0 if causal else right
 
 
+def _softcap(softcap: object) -> float:
+    """The kernels multiply by its reciprocal, which the hardware gives only between normal numbers."""
+    cap = check.real("softcap", softcap, at_least=0)
+    return cap and min(max(cap, check.FLOAT32_SMALLEST_NORMAL), 1 / check.FLOAT32_SMALLEST_NORMAL)
+
+
 def _visible_bound(max_visible: object, operands: Operands) -> int | None:
     if max_visible is None:
         return None
@@ -186,7 +192,7 @@ def validate_attention(
         max_visible=_visible_bound(max_visible, operands),
         scale=check.real("scale * k_scale", scores.scale * check.real("k_scale", k_scale)),
         v_scale=check.real("v_scale", v_scale),
-        softcap=check.real("softcap", softcap, at_least=0),
+        softcap=_softcap(softcap),
         window_left=window_left,
         window_right=window_right,
     )

@@ -65,7 +65,7 @@ def append_kv(
         k_cache: `[batch, kv_len, kv_heads, row]` or `[pages, page_size, kv_heads, row]`: a float type,
             float8_e4m3fn, or uint8 rows of ggml q8_0 or q4_0 blocks.
         v_cache: Likewise, in a format of its own.
-        slots: `[batch, tokens]` or `[tokens]`. Slot `s` is `cache[s // cache.shape[1], s % cache.shape[1]]`;
+        slots: `[batch, tokens]`, or flat. Slot `s` is `cache[s // cache.shape[1], s % cache.shape[1]]`;
             a token with a negative slot is skipped.
         k_scale: The cache receives `k / k_scale`; give attention the same number.
         v_scale: Likewise for `v`.

@@ -1,5 +1,6 @@
 """Validation and matcher of `append_kv`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,8 @@ from ..dispatch.cache_formats import CACHE_TYPES, CacheFormat, cache_format
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, FieldValue, Plan
 from ..dispatch.registry import Operands, Operation, Parameter
-from ..dispatch.validation import ELEMENT_TYPES, INTEGER_TYPES
-from .tokens import expect_reachable, token_axes
-
-SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
+from ..dispatch.validation import ELEMENT_TYPES, FLOAT32_SMALLEST_NORMAL, INTEGER_TYPES
+from .tokens import token_axes
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,17 @@ class AppendRequest:
 def _side(plan: Plan, rows: Operand, cache: Operand, scale: object) -> Side:
     plan.result(cache.name, cache.dtype, cache.shape, cache)
     stored_as, _ = cache_format(cache, rows.shape[-1])
-    return Side(rows, cache, stored_as, check.real(f"{rows.name}_scale", scale, at_least=SMALLEST_SCALE))
+    return Side(
+        rows, cache, stored_as, check.real(f"{rows.name}_scale", scale, at_least=FLOAT32_SMALLEST_NORMAL)
+    )
 
 
 def validate_append(plan: Plan, operands: Operands, k_scale: object, v_scale: object) -> AppendRequest:
     k, k_cache, slots = (check.required(operands.get(name), name) for name in ("k", "k_cache", "slots"))
     v, v_cache = operands.get("v"), operands.get("v_cache")
     tokens, kv_heads = token_axes(k), k.shape[-2]
-    check.expect(slots, INTEGER_TYPES, **tokens)
-    expect_reachable(slots, plan)
+    flat = {" * ".join(tokens): math.prod(tokens.values())}
+    check.expect(slots, INTEGER_TYPES, **(flat if slots.rank == 1 else tokens))
     check.expect(k_cache, CACHE_TYPES, pages=None, page_size=None, kv_heads=kv_heads, row=None)
     sides = [_side(plan, k, k_cache, k_scale)]
     if v or v_cache:
@@ -68,7 +69,8 @@ def _check_slots(shapes: Mapping[str, tuple[int, ...]], slots: NDArray[Any]) -> 
 
 
 def append_fields(request: AppendRequest, plan: Plan) -> dict[str, FieldValue]:
-    fields: dict[str, FieldValue] = {"slots": plan.read(request.slots)}
+    tokens = request.sides[0].rows.shape[:-2]
+    fields: dict[str, FieldValue] = {"slots": plan.read_flat_as(request.slots, tokens)}
     for index, side in enumerate(request.sides):
         fields |= {
             f"rows[{index}]": plan.read(side.rows),

@@ -11,7 +11,7 @@ from ..dispatch.plan import FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT, Operands, Operation, Parameter
 from ..dispatch.targets import Instance
 from ..dispatch.validation import FLOAT_TYPES, INTEGER_TYPES
-from .tokens import expect_reachable, token_axes
+from .tokens import token_axes
 
 DEFAULT_THETA = 10000.0
 MAX_SECTIONS = 4
@@ -78,7 +78,6 @@ def _sections(sections: object, mode: SectionMode, pairs: int) -> tuple[int, ...
 
 
 def validate_rotation(
-    plan: Plan,
     x: Operand,
     operands: Operands,
     theta: object,
@@ -100,7 +99,6 @@ def validate_rotation(
         check.expect(positions, INTEGER_TYPES, **axes, batch=1, tokens=tokens["tokens"])
     else:
         check.expect(positions, INTEGER_TYPES, **axes, **tokens)
-    expect_reachable(positions, plan)
     check.expect(inv_freq, FLOAT_TYPES, pairs=pairs)
     if inv_freq and theta is not None:
         raise ValueError(f"theta is {theta!r} and inv_freq is given; only one of them is wanted")
@@ -126,9 +124,7 @@ def _validate(
     scale: object,
 ) -> RopeRequest:
     x, out = check.required(operands.get("x"), "x"), operands.get("out")
-    rotation = validate_rotation(
-        plan, x, operands, theta, rotary_dim, interleaved, sections, section_mode, scale
-    )
+    rotation = validate_rotation(x, operands, theta, rotary_dim, interleaved, sections, section_mode, scale)
     check.expect(out, [x.dtype], **token_axes(x), heads=x.shape[-2], d=x.shape[-1])
     if out:
         plan.in_place.append((out, x))

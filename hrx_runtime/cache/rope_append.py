@@ -20,9 +20,7 @@ def _validate(
     scale: object,
 ) -> tuple[Rotation, AppendRequest]:
     k = check.required(operands.get("k"), "k")
-    rotation = validate_rotation(
-        plan, k, operands, theta, rotary_dim, interleaved, sections, section_mode, scale
-    )
+    rotation = validate_rotation(k, operands, theta, rotary_dim, interleaved, sections, section_mode, scale)
     return rotation, validate_append(plan, operands, k_scale, v_scale)
 
 

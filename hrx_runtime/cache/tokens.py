@@ -1,8 +1,7 @@
-"""The token axes of new rows, which come batched or packed, and the integers that go with them."""
+"""The token axes of new rows, which come batched or packed."""
 
 from ..dispatch import validation as check
 from ..dispatch.operand import Operand
-from ..dispatch.plan import Plan
 
 
 def token_axes(rows: Operand) -> dict[str, int]:
@@ -14,12 +13,3 @@ def token_axes(rows: Operand) -> dict[str, int]:
             "with d at least 1, is wanted"
         )
     return dict(zip(("batch", "tokens")[4 - rows.rank :], rows.shape, strict=False))
-
-
-def expect_reachable(integers: Operand, plan: Plan) -> None:
-    """Only a vector can travel from the host inside a launch."""
-    if integers.device != plan.device and integers.rank > 1:
-        raise ValueError(
-            f"{integers.name} has shape {integers.shape} and is on {integers.device}; "
-            f"a flat list, or an array on {plan.device}, is wanted"
-        )

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from .. import _native
@@ -153,6 +153,18 @@ class Plan:
             self.copy(operand, dense)
         return dense
 
+    def read_flat_as(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
+        """Reads an operand that has this shape, or else is a vector of as many elements."""
+        if operand.shape == shape:
+            return self.read(operand)
+        if len(shape) == 2 and 1 in shape:
+            return self.read(operand).with_new_axis(shape.index(1))
+        source = self.read(operand)
+        # A launch's fields cannot split an axis, so the packed copy gets a second slot.
+        shaped = self._buffer(operand.name, operand.dtype, shape, self.workspace_bytes)
+        self.copy(source, self.temporary(operand.name, operand.dtype, operand.shape))
+        return shaped
+
     def read_optional(self, operand: Operand | None, access: Access = ELEMENTS) -> Operand | None:
         return operand and self.read(operand, access)
 
@@ -208,7 +220,7 @@ class Plan:
                 self.instance("upload"),
                 1,
                 "UploadParams",
-                destination=uploaded,
+                destination=replace(uploaded, slot_axes=(0,)),  # only its address counts
                 first_byte=first * operand.element_bytes,
                 byte_count=elements * operand.element_bytes,
                 source=Inline(operand.slot, first, elements),

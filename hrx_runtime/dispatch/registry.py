@@ -52,7 +52,7 @@ class Parameter:
     growing_axis: int = 0
     """From the end: the axis along which a cache grows, so that growing does not mean planning again."""
     small: Literal["integer", "real"] | None = None
-    """Set for a vector that may also be a list, or a host array beside device arrays."""
+    """Set for one that may also be a list, flat or nested, or a host array beside device arrays."""
     may_view: str | None = None
     """Another argument of which this one is often a view, which a kernel can then load once."""
     updated: bool = False
@@ -82,7 +82,10 @@ class Operation(Generic[Request]):
             _native.Parameter(p.name, p.growing_axis, self.names.index(p.may_view) if p.may_view else -1)
             for p in parameters
         ]
-        self.dispatcher = _native.Dispatcher(native_parameters, self.adapt, self._make_native_plan)
+        weak = weakref.proxy(self)  # the collector cannot see a cycle through native code
+        self.dispatcher = _native.Dispatcher(
+            native_parameters, partial(Operation.adapt, weak), partial(Operation._make_native_plan, weak)
+        )
         self.call = self.dispatcher.call
         OPERATIONS[self.dispatcher] = self
         switches.KNOWN_NAMES.update(matchers)
@@ -203,7 +206,7 @@ def _list_as_array(parameter: Parameter, values: Sequence[object]) -> Array:
         array = np.array(values)
     except (ValueError, TypeError) as error:
         raise TypeError(
-            f"{parameter.name} is not a flat list of {parameter.small} numbers: {error}"
+            f"{parameter.name} is not a list of {parameter.small} numbers, or of equally long rows: {error}"
         ) from None
     if array.size and array.dtype.kind not in kinds:
         raise TypeError(f"{parameter.name} is a list of {array.dtype}; {parameter.small} numbers are wanted")
@@ -213,20 +216,23 @@ def _list_as_array(parameter: Parameter, values: Sequence[object]) -> Array:
 OPERATIONS: weakref.WeakValueDictionary[_native.Dispatcher, Operation[Any]] = weakref.WeakValueDictionary()
 
 
-def explain(function: Callable[Arguments, Any], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
-    """The plan for `function(*args, **kwargs)`. Launches nothing, and reads no array's contents."""
+class _Explaining(_native.Interception):
+    """Inside its `with` block, each of this thread's calls returns its plan."""
 
-    def plan_instead(
-        dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
+    def _intercept(
+        self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
     ) -> Plan:
         return OPERATIONS[dispatcher].explain(arguments, options)
 
+    def _switches(self) -> tuple[()]:
+        return ()
+
+
+def explain(function: Callable[Arguments, Any], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
+    """The plan for `function(*args, **kwargs)`. Launches nothing, and reads no array's contents."""
     expect_public(function)
-    previous = _native.Dispatcher.intercept(plan_instead)
-    try:
+    with _Explaining():
         plan: Plan = function(*args, **kwargs)
-    finally:
-        _native.Dispatcher.intercept(previous)
     return plan
 
 

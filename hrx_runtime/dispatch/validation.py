@@ -14,6 +14,7 @@ ELEMENT_TYPES = ("float16", "bfloat16", "float32")
 FLOAT_TYPES = (*ELEMENT_TYPES, "float64")
 INTEGER_TYPES = ("int32", "int64")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
 def required(operand: Operand | None, name: str) -> Operand:

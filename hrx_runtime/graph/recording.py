@@ -4,10 +4,9 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from .. import _native
 from ..dispatch.frameworks import Array, as_kind_of_lead
@@ -20,7 +19,7 @@ from .regions import Region, region_of
 from .storages import Storages
 
 
-class Graph:
+class Graph(_native.Interception):
     """Inside `with Graph() as graph:`, this thread's hrx calls are recorded and not run.
 
     They return real arrays without contents, to slice, reshape and pass to other recorded calls.
@@ -28,25 +27,17 @@ class Graph:
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._nodes: list[Node] = []
         self._temporaries: list[Region] = []
-        self._recording: ExitStack | None = None
 
-    def __enter__(self) -> Self:
-        if self._recording:
-            raise RuntimeError("this graph is already being recorded")
-        self._recording = ExitStack()
-        if "torch" in sys.modules:
-            from .torch_watch import TorchWatch
+    def _switches(self) -> Sequence[tuple[Callable[[], object], Callable[[], object]]]:
+        if "torch" not in sys.modules:
+            return ()
+        from .torch_modes import switches
+        from .torch_watch import TorchWatch
 
-            self._recording.enter_context(TorchWatch(self._nodes))
-        self._recording.callback(_native.Dispatcher.intercept, _native.Dispatcher.intercept(self._record))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        recording, self._recording = self._recording, None
-        if recording:
-            recording.close()
+        return switches(TorchWatch(self._nodes))
 
     def temporary(self, array: Array) -> Array:
         """Returns `array`, noting that only the graph needs its contents, as with the calls' results."""
@@ -65,7 +56,7 @@ class Graph:
 
         It must use the arrays that it is given, and fill those of `writes`. One that it updates goes in both.
         """
-        if not self._recording:
+        if not self._active:
             raise RuntimeError("the graph is not being recorded; call foreign inside its `with` block")
         if not callable(function):
             raise TypeError(f"function is {function!r}; a callable is wanted")
@@ -95,7 +86,7 @@ class Graph:
             outputs: The results and temporaries that are to hold their contents after a run.
             inputs: By name, the arrays that a run may replace. Their recorded views follow them.
         """
-        if self._recording:
+        if self._active:
             raise RuntimeError("the graph is still being recorded; compile it after its `with` block")
         if not (inputs is None or (isinstance(inputs, Mapping) and all(isinstance(n, str) for n in inputs))):
             raise TypeError(f"inputs is a {type(inputs).__name__}; a dict from names to arrays is wanted")
@@ -108,7 +99,7 @@ class Graph:
         storages = Storages(nodes, self._temporaries, list(_regions("outputs", outputs).values()), named)
         return GraphPlan(Order(nodes, storages), named)
 
-    def _record(
+    def _intercept(
         self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
     ) -> Any:
         operation, described = OPERATIONS[dispatcher], dispatcher.describe_all(arguments)

@@ -32,5 +32,8 @@ def _match(request: MaskRequest, plan: Plan) -> None:
 
 
 INDICES_TO_MASK = Operation(
-    "indices_to_mask", (Parameter("indices"), Parameter("out")), _validate, {"mask_scatter": _match}
+    "indices_to_mask",
+    (Parameter("indices", small="integer"), Parameter("out")),
+    _validate,
+    {"mask_scatter": _match},
 )

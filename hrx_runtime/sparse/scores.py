@@ -116,7 +116,7 @@ INDEXER_SCORES = Operation(
         Parameter("k"),
         Parameter("weights"),
         Parameter("kv_lens", small="integer"),
-        Parameter("block_table"),
+        Parameter("block_table", small="integer"),
         Parameter("out"),
     ),
     _validate,

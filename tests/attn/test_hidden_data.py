@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, each_16_bit_type, normal, random_qkv
 
+import hrx_runtime as hrx
+from hrx_runtime.dispatch.targets import HOPPER, target_for
+
 FINITE = {
     "random": lambda rng, x: normal(rng, x.shape, x.dtype) * x.dtype.type(100),
     "+x": lambda rng, x: np.abs(x),
@@ -121,11 +124,58 @@ def test_later_tokens_leave_earlier_rows_alone(backend, rng, dtype, d, q_len, ke
     assert_inert(backend, rng, q.astype(FLOAT32), k, v, later, FINITE, rows=slice(kept), causal=True)
 
 
-@pytest.mark.parametrize("q_len", [6, 32])
-def test_a_draft_leaves_other_branches_alone(backend, rng, q_len):
-    q, k, v = random_qkv(rng, q_len, 90)
+each_draft = pytest.mark.parametrize(
+    ("shape", "q_len", "d", "hopper_kernel"),
+    [
+        ("tree", 6, 64, None),
+        ("tree", 32, 64, "biased_d64"),
+        ("tree", 32, 128, "biased_d128"),
+        ("tree", 32, 256, "biased_d256"),
+        ("tree", 6, 320, "masked_wide"),
+        ("chain", 6, 64, "cluster_d64"),
+        ("chain", 6, 128, "cluster_d128"),
+        ("chain", 32, 64, "prefill_d64"),
+        ("chain", 32, 128, "prefill_d128"),
+        ("chain", 32, 256, "prefill_d256"),
+        ("chain", 6, 320, "wide"),
+    ],
+)
+
+
+def draft(shape, q_len):
+    """Of 90 keys, the drafted ones; the queries that do not see them; and the options that say so."""
+    if shape == "chain":
+        return np.s_[:, 90 - q_len // 2 :], slice(q_len // 2), {"causal": True}
     mask = np.ones((q_len, 90), bool)
     mask[::2, 60:75] = False
-    assert_inert(
-        backend, rng, q.astype(FLOAT32), k, v, np.s_[:, 60:75], FINITE, rows=slice(0, None, 2), mask=mask
-    )
+    return np.s_[:, 60:75], slice(0, None, 2), {"mask": mask}
+
+
+def assert_reaches(plan, hopper_kernel, dtype):
+    reached = [kernel for kernel in plan.kernels if "hopper" in kernel]
+    assert reached == ([f"attention_hopper_{hopper_kernel}_{dtype}"] if hopper_kernel else [])
+
+
+@each_draft
+@each_16_bit_type
+def test_a_draft_leaves_other_branches_alone(backend, rng, dtype, shape, q_len, d, hopper_kernel):
+    """Hopper's own kernels take only 16-bit queries, so those are tried as well."""
+    q, k, v = random_qkv(rng, q_len, 90, heads=(4, 1), d=d, dtype=dtype)
+    drafted, rows, options = draft(shape, q_len)
+    plan = backend.explain(hrx.attention, q, k, v, return_lse=True, **options)
+    if plan.target.architecture == HOPPER:
+        assert_reaches(plan, hopper_kernel, dtype)
+    for queries in (q, q.astype(FLOAT32)):
+        assert_inert(backend, rng, queries, k, v, drafted, FINITE, rows=rows, **options)
+
+
+@each_draft
+@each_16_bit_type
+def test_those_drafts_are_planned_onto_hoppers_kernels(
+    monkeypatch, rng, dtype, shape, q_len, d, hopper_kernel
+):
+    monkeypatch.setattr("hrx_runtime.dispatch.registry.target_of", lambda _: target_for(HOPPER))
+    q, k, v = random_qkv(rng, q_len, 90, heads=(4, 1), d=d, dtype=dtype)
+    options = draft(shape, q_len)[2] | {"return_lse": True}
+    assert_reaches(hrx.explain(hrx.attention, q, k, v, **options), hopper_kernel, dtype)
+    assert_reaches(hrx.explain(hrx.attention, q.astype(FLOAT32), k, v, **options), None, dtype)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from hrx_runtime import _native
 from hrx_runtime.attn.api import ATTENTION
 from hrx_runtime.attn.launches import divisor_fields
 from hrx_runtime.dispatch.operand import Operand, packed_stride_bytes
@@ -199,7 +200,8 @@ def test_short_sequences_of_a_packed_batch_get_the_kernel_that_they_would_alone(
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 6, 7, 641, 2**20, 2**20 + 1, 2**29])
 def test_the_kernels_divide_exactly_with_the_hosts_inverse(divisor):
+    """`attention_divide` is `divide` of hip/attention/params.h, compiled for the host."""
     inverse, shift = divisor_fields("by", divisor).values()
     largest_multiple = (2**31 - 1) // divisor * divisor
     for n in (0, divisor - 1, divisor, largest_multiple - 1, largest_multiple, 2**31 - 1):
-        assert 2 * n * (inverse % 2**32) >> 32 >> shift == n // divisor
+        assert _native.attention_divide(n, inverse, shift) == n // divisor

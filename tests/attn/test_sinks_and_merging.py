@@ -1,5 +1,7 @@
 """Fused sinks, sink_rescale and merge_attention."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from support import FLOAT16, FLOAT32, assert_same_bits, bits, each_type, normal, random_qkv
@@ -79,6 +81,32 @@ def test_merge_equals_attention_over_all_keys(backend, rng, dtype, parts, stacke
     assert (out.dtype, out.shape) == (dtype, expected[sequence].shape)
     assert nmse(out, expected[sequence]) < NMSE_BOUNDS[dtype.name]
     np.testing.assert_allclose(lse, expected_lse[sequence], rtol=1e-5)
+
+
+@pytest.mark.parametrize("parts", [8, 9, 15, 16, 23, 60])
+def test_many_parts_merge_as_their_stack_does_in_two_parts_of_workspace(backend, rng, parts):
+    outs, lses = normal(rng, (parts, 2, 2, 16), FLOAT32), normal(rng, (parts, 2, 2), FLOAT32)
+    merged = backend.run(hrx.merge_attention, list(outs), list(lses))
+    for actual, stacked in zip(merged, backend.run(hrx.merge_attention, outs, lses), strict=True):
+        np.testing.assert_allclose(actual, stacked, atol=2e-6)
+    plan = backend.explain(hrx.merge_attention, list(outs), list(lses))
+    assert plan.workspace_bytes <= 2 * (outs[0].nbytes + lses[0].nbytes)
+
+
+def test_merging_ever_other_numbers_of_parts_keeps_memory_flat():
+    out, lse = np.ones((1, 1, 8), FLOAT32), np.zeros((1, 1), FLOAT32)
+
+    def held_after(counts):
+        for count in counts:
+            hrx.merge_attention([out] * count, [lse] * count)
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        after_the_largest, after_all = held_after(range(80, 60, -1)), held_after(range(60, 20, -1))
+    finally:
+        tracemalloc.stop()
+    assert after_all < after_the_largest
 
 
 def test_merge_ignores_what_an_empty_part_holds(backend, rng):

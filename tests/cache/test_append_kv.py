@@ -1,7 +1,5 @@
 """Only the tests with fp8 in their names pass float8 arrays."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,13 +9,10 @@ from hypothesis import strategies as st
 from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, each_type, needs_gpu, normal
 
 import hrx_runtime as hrx
-from hrx_runtime.cache import append
 from hrx_runtime.cache.api import append_kv
 from hrx_runtime.cache.reference import append_reference, quantise_blocks
 from hrx_runtime.dispatch.cache_formats import BLOCK_BYTES, CacheFormat
-from hrx_runtime.dispatch.operand import Device, Operand, Platform, packed_stride_bytes
 from hrx_runtime.dispatch.plan import Plan
-from hrx_runtime.dispatch.targets import target_for
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 each_block_format = pytest.mark.parametrize("blocks", BLOCK_BYTES, ids=lambda blocks: blocks.name)
@@ -183,22 +178,6 @@ def test_a_shorter_cache_that_shares_a_plan_keeps_its_own_bound():
 def test_no_tokens_leave_the_cache_alone(backend):
     cache = np.ones((2, 4, 1, 8), FLOAT16)
     assert backend.run(append_kv, np.zeros((0, 1, 8), FLOAT16), None, cache, None, []).all()
-
-
-def test_only_flat_slots_travel_from_the_host_to_a_device():
-    def plan(*tokens):
-        shapes = {"k": (*tokens, 1, 8), "k_cache": (2, 4, 1, 8), "slots": tokens}
-        operands = {
-            name: Operand(name, slot, "int64", shape, packed_stride_bytes(shape, "int64"))
-            for slot, (name, shape) in enumerate(shapes.items())
-        }
-        for name in ("k", "k_cache"):
-            operands[name] = replace(operands[name], dtype="float16", device=Device(Platform.ROCM, 0))
-        return append.APPEND_KV.plan(operands, (1.0, 1.0), target_for("gfx1100"))
-
-    assert plan(4).kernels == ["upload", "append_kv"]
-    with pytest.raises(ValueError, match=r"slots has shape \(2, 2\) and is on the host"):
-        plan(2, 2)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ GUARDS = [
     ("sinks", [0, 1, 2, 3], [0, 1], ValueError, r"sinks has shape \(2,\); \[q_heads=4\]"),
     ("sinks", ones(4), ones(4, dtype="i4"), TypeError, "sinks has dtype int32"),
     ("sinks", [0.0] * 4, ["a"] * 4, TypeError, "sinks is a list of <U1"),
-    ("sinks", [0.0] * 4, [0, [1, 2], 3, 4], TypeError, "sinks is not a flat list"),
+    ("sinks", [0.0] * 4, [0, [1, 2], 3, 4], TypeError, "sinks is not a list of real numbers"),
     ("sinks", [0.0] * 4, 0.0, TypeError, "sinks is a float"),
     ("alibi_slopes", ones(4), ones(2), ValueError, "alibi_slopes has shape"),
     ("kv_lens", [0, 5], [5], ValueError, r"kv_lens has shape \(1,\); \[batch=2\]"),
