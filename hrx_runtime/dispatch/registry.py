@@ -216,7 +216,7 @@ def _list_as_array(parameter: Parameter, values: Sequence[object]) -> Array:
 OPERATIONS: weakref.WeakValueDictionary[_native.Dispatcher, Operation[Any]] = weakref.WeakValueDictionary()
 
 
-class _Explaining(_native.Interception):
+class Explaining(_native.Interception):
     """Inside its `with` block, each of this thread's calls returns its plan."""
 
     def _intercept(
@@ -230,12 +230,16 @@ class _Explaining(_native.Interception):
 
 def explain(function: Callable[Arguments, Any], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
     """The plan for `function(*args, **kwargs)`. Launches nothing, and reads no array's contents."""
+    if callable(function) and function in OWN_EXPLAINERS:
+        return OWN_EXPLAINERS[function](*args, **kwargs)
     expect_public(function)
-    with _Explaining():
+    with Explaining():
         plan: Plan = function(*args, **kwargs)
     return plan
 
 
+OWN_EXPLAINERS: dict[Callable[..., Any], Callable[..., Plan]] = {}
+"""For the drop-in calls: what takes such a function's arguments and returns its plan."""
 _PUBLIC_FUNCTIONS: list[Callable[..., Any]] = []
 Function = TypeVar("Function", bound=Callable[..., Any])
 

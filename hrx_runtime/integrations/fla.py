@@ -13,9 +13,11 @@ from ..delta.api import gated_delta_rule
 from ..dispatch.errors import UnsupportedError
 from ..dispatch.frameworks import Array
 from ..dispatch.operand import ceil_div
+from .explaining import drop_in
 from .sdpa import plain
 
 
+@drop_in
 def chunk_gated_delta_rule(
     q: Array,
     k: Array,
@@ -59,7 +61,6 @@ def chunk_gated_delta_rule(
         warnings.warn(f"chunk_gated_delta_rule ignores {', '.join(unknown)}, as FLA does", stacklevel=2)
     if return_intermediate_states and chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; at least 1 is wanted")
-    v_first = state_v_first or transpose_state_layout
     rule = partial(
         fused_recurrent_gated_delta_rule,
         scale=scale,
@@ -69,7 +70,7 @@ def chunk_gated_delta_rule(
         dt_bias=dt_bias,
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         allow_neg_eigval=allow_neg_eigval,
-        state_v_first=v_first,
+        state_v_first=_is_v_first(state_v_first, transpose_state_layout),
         output_final_state=True,
     )
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
@@ -115,6 +116,7 @@ def _states_before_chunks(
     return states
 
 
+@drop_in
 def fused_recurrent_gated_delta_rule(
     q: Array,
     k: Array,
@@ -157,7 +159,7 @@ def fused_recurrent_gated_delta_rule(
     if use_beta_sigmoid_in_kernel:
         beta = beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
 
-    v_first = state_v_first or transpose_state_layout
+    v_first = _is_v_first(state_v_first, transpose_state_layout)
     if initial_state is not None:
         initial_state = (initial_state.mT if v_first else initial_state).float()
     dtype = v.dtype
@@ -171,6 +173,18 @@ def fused_recurrent_gated_delta_rule(
     if not output_final_state:
         return out.to(dtype), None
     return out.to(dtype), (state.mT if v_first else state).contiguous()
+
+
+def _is_v_first(state_v_first: bool, transpose_state_layout: bool) -> bool:
+    import torch
+
+    if transpose_state_layout and state_v_first:
+        raise ValueError(
+            "state_v_first and its former name, transpose_state_layout, are given; one is wanted"
+        )
+    if transpose_state_layout and not torch.compiler.is_compiling():
+        warnings.warn("transpose_state_layout is now state_v_first", DeprecationWarning, stacklevel=3)
+    return state_v_first or transpose_state_layout
 
 
 def _by_value_channel(

@@ -8,6 +8,7 @@ from ..attn.api import attention
 from ..dispatch.errors import UnsupportedError
 from ..dispatch.frameworks import Array
 from . import nested
+from .explaining import drop_in
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -33,6 +34,7 @@ def autocast(*tensors: Array) -> tuple[Array, ...]:
     return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in tensors)
 
 
+@drop_in
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
@@ -63,9 +65,17 @@ def scaled_dot_product_attention(
             scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return nested.attend_one_by_one(attend, query, key, value)
+    bottom_right = False
+    if attn_mask is not None and hasattr(attn_mask, "variant"):  # a CausalBias, whose elements mean nothing
+        bottom_right = attn_mask.variant.name == "LOWER_RIGHT"
+        is_causal, attn_mask = is_causal or not bottom_right, None
     if query.dtype == torch.float64 or query.is_meta or not (query.shape[-1] and value.shape[-1]):
         # The kernels would round float64, and have nothing to compute for the others.
-        return torch.nn.functional.scaled_dot_product_attention(
+        if bottom_right:
+            q_len, kv_len = query.shape[-2], key.shape[-2]
+            attn_mask = query.new_ones(q_len, kv_len, dtype=torch.bool).tril(kv_len - q_len)
+        # By its op, since a program may have put this very function in the place of torch's.
+        return torch.ops.aten.scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
 
@@ -77,10 +87,6 @@ def scaled_dot_product_attention(
         query, key, value = (_one_batch_axis(x, batch_shape) for x in (query, key, value))
         query, key, value = _broadcast_heads(query, key, value, enable_gqa)
 
-    bottom_right = False
-    if attn_mask is not None and hasattr(attn_mask, "variant"):  # a CausalBias, whose elements mean nothing
-        bottom_right = attn_mask.variant.name == "LOWER_RIGHT"
-        is_causal, attn_mask = is_causal or not bottom_right, None
     if attn_mask is not None and rank > 4:
         attn_mask = _one_batch_axis(_with_rank(attn_mask, rank), batch_shape)
 

@@ -1,6 +1,7 @@
 """The flash-linear-attention calls against the recurrence written out, and against that library."""
 
 import runpy
+from contextlib import nullcontext
 from importlib.metadata import distribution
 from itertools import pairwise
 
@@ -57,7 +58,8 @@ def test_state_in_either_layout(device, function, v_first):
     x, state = inputs(device), torch.randn(2, 4, 32, 16, device=device).half()
     given = state.mT.contiguous() if v_first else state.clone()
     options = {v_first: True} if v_first else {}
-    out, final = function(**x, scale=0.5, initial_state=given, output_final_state=True, **options)
+    with pytest.deprecated_call() if v_first == "transpose_state_layout" else nullcontext():
+        out, final = function(**x, scale=0.5, initial_state=given, output_final_state=True, **options)
     assert final.is_contiguous()
     assert torch.equal(given.mT if v_first else given, state)
     assert_near([out, final.mT if v_first else final], recurrence(**x, state=state, scale=0.5))
@@ -216,6 +218,7 @@ def test_against_flash_linear_attentions_reference(device, function):
         (NAMES[0], {"head_first": True}, TypeError, "head_first"),
         (NAMES[0], {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
         (NAMES[0], {"use_gate_in_kernel": True}, ValueError, "needs g and A_log"),
+        (NAMES[1], {"state_v_first": True, "transpose_state_layout": True}, ValueError, "one is wanted"),
         (NAMES[1], {"gv": torch.zeros(2, 20, 4, 32)}, ValueError, "gv has shape"),
         (NAMES[1], {"beta": torch.ones(2, 20, 4, 32)}, ValueError, "beta has shape"),
         (NAMES[1], {"use_cache": True}, TypeError, "use_cache"),

@@ -62,8 +62,10 @@ def test_a_mask_and_is_causal_both_apply(device):
 
 
 @pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
-def test_causal_bias_objects(device, bias, diagonal):
-    inputs, mask = tensors(device), torch.ones(5, 9, dtype=torch.bool, device=device).tril(diagonal)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_causal_bias_objects(device, bias, diagonal, dtype):
+    inputs = tensors(device, dtype=dtype)
+    mask = torch.ones(5, 9, dtype=torch.bool, device=device).tril(diagonal)
     ours = hrx.scaled_dot_product_attention(*inputs, bias(5, 9))
     torch.testing.assert_close(ours, hrx.scaled_dot_product_attention(*inputs, mask))
 
@@ -77,7 +79,8 @@ def test_scale_as_a_tensor(device):
     assert_as_torch(*tensors(device), scale=torch.tensor(0.4, device=device))
 
 
-def test_what_no_kernel_computes_is_torchs_own(device):
+def test_what_no_kernel_computes_is_torchs_own(device, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", hrx.scaled_dot_product_attention)
     q, k, v = tensors(device, dtype=torch.float64)
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(hrx.scaled_dot_product_attention(q, k, v), torch_sdpa(q, k, v))

@@ -4,11 +4,13 @@ from typing import Any
 
 from ...attn.api import attention
 from ...dispatch.frameworks import Array
+from ..explaining import drop_in
 from ..sdpa import refuse_dropout
 from . import vllm
 from .conventions import Window, score_options, with_lse_by_head
 
 
+@drop_in
 def flash_attn_func(
     q: Array,
     k: Array,
@@ -34,6 +36,7 @@ def flash_attn_func(
     return (*with_lse_by_head(result, True), q.new_empty(0)) if return_attn_probs else result
 
 
+@drop_in
 def flash_attn_varlen_func(
     q: Array,
     k: Array,
@@ -84,6 +87,7 @@ def flash_attn_varlen_func(
     return (*result, q.new_empty(0)) if return_attn_probs else result
 
 
+@drop_in
 def flash_attn_qkvpacked_func(
     qkv: Array,
     dropout_p: float = 0.0,
@@ -101,6 +105,7 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
+@drop_in
 def flash_attn_kvpacked_func(
     q: Array,
     kv: Array,
@@ -119,6 +124,7 @@ def flash_attn_kvpacked_func(
     return flash_attn_func(q, k, v, *options, return_attn_probs)
 
 
+@drop_in
 def flash_attn_varlen_qkvpacked_func(
     qkv: Array,
     cu_seqlens: Array,
@@ -139,6 +145,7 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(q, k, v, *sequences, *options, return_attn_probs)
 
 
+@drop_in
 def flash_attn_varlen_kvpacked_func(
     q: Array,
     kv: Array,

@@ -4,10 +4,12 @@ from typing import Any
 
 from ...attn.api import attention
 from ...dispatch.frameworks import Array
+from ..explaining import drop_in
 from .appending import append_and_attend
 from .conventions import Window, score_options, with_lse_by_head
 
 
+@drop_in
 def flash_attn_with_kvcache(
     q: Array,
     k_cache: Array,

@@ -6,10 +6,12 @@ from ...attn.api import attention
 from ...dispatch.copying import copy
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
+from ..explaining import drop_in
 from ..sdpa import refuse_dropout
 from .conventions import Window, score_options, with_lse_by_head
 
 
+@drop_in
 def flash_attn_varlen_func(
     q: Array,
     k: Array,
