@@ -61,7 +61,7 @@ def chunk_gated_delta_rule(
         warnings.warn(f"chunk_gated_delta_rule ignores {', '.join(unknown)}, as FLA does", stacklevel=2)
     if return_intermediate_states and chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; at least 1 is wanted")
-    rule = partial(
+    rule: Callable[..., Any] = partial(
         fused_recurrent_gated_delta_rule,
         scale=scale,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,

@@ -140,9 +140,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` of `[tokens, 3, heads, d]`."""
     q, k, v = _unpacked("qkv", qkv, 3)
-    sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    arguments = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *sequences, *options, return_attn_probs)
+    return flash_attn_varlen_func(*arguments + options, return_attn_probs)
 
 
 @drop_in
@@ -164,9 +164,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` of `q` and `[tokens, 2, kv_heads, d]`."""
     k, v = _unpacked("kv", kv, 2)
-    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *sequences, *options, return_attn_probs)
+    return flash_attn_varlen_func(*arguments + options, return_attn_probs)
 
 
 def _unpacked(name: str, packed: Array, parts: int) -> list[Array]:

@@ -71,7 +71,7 @@ def flash_attn_varlen_func(
             raise ValueError("cu_seqlens_k and seqused_k are None; one of them is wanted")
         if block_table is not None:
             seqused_k = cu_seqlens_k.diff()
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes) | {
+    options: dict[str, Any] = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes) | {
         "sinks": s_aux,
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k if block_table is None else None,
