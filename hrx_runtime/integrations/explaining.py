@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .. import _native
 from ..dispatch.errors import UnsupportedError
 from ..dispatch.frameworks import Array, framework_for
 from ..dispatch.plan import Plan
@@ -20,7 +21,7 @@ class _Rehearsing(Explaining):
     def _intercept(self, dispatcher: Any, arguments: tuple[Array, ...], options: tuple[Any, ...]) -> Any:
         plan = super()._intercept(dispatcher, arguments, options)
         self.plans.append(plan)
-        allocator = framework_for("torch", plan.device).allocator
+        allocator = framework_for(_native.framework_name(arguments[0]), plan.device).allocator
         results = [
             arguments[x.slot] if x.slot < len(arguments) else allocator(x.shape, x.dtype, plan.device)()
             for x in plan.results

@@ -65,12 +65,16 @@ def scaled_dot_product_attention(
             scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
         return nested.attend_one_by_one(attend, query, key, value)
+    if not (query.shape[-1] and value.shape[-1]):  # the kernels want a channel, and zeros change nothing
+        query, key, value = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key, value))
+        out = scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
+        return out[..., :-1].contiguous()
+
     bottom_right = False
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # a CausalBias, whose elements mean nothing
         bottom_right = attn_mask.variant.name == "LOWER_RIGHT"
         is_causal, attn_mask = is_causal or not bottom_right, None
-    if query.dtype == torch.float64 or query.is_meta or not (query.shape[-1] and value.shape[-1]):
-        # The kernels would round float64, and have nothing to compute for the others.
+    if query.dtype == torch.float64 or query.is_meta:  # which the kernels would round, or cannot read
         if bottom_right:
             q_len, kv_len = query.shape[-2], key.shape[-2]
             attn_mask = query.new_ones(q_len, kv_len, dtype=torch.bool).tril(kv_len - q_len)

@@ -214,6 +214,32 @@ def test_kvcache_compiles_whole(device):
     torch.testing.assert_close((ours, inputs), (eager, twins), rtol=0, atol=0)
 
 
+def test_one_compiled_step_serves_every_length(device):
+    torch.compiler.reset()
+    compiled = torch.compile(hrx.flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="aot_eager")
+    for turn, (batch, capacity) in enumerate([(3, 12), (5, 14)]):
+        q, k, v = half(device, 3, batch, 1, 2, 16)
+        caches, twins = ([x.clone() for x in pair] for pair in [half(device, 2, batch, capacity, 2, 16)] * 2)
+        options = {"cache_seqlens": capacity - 5, "window_size": (capacity - 8, -1), "softcap": 1.5}
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            ours = compiled(q, *caches, k, v, **options)
+        eager = hrx.flash_attn_with_kvcache(q, *twins, k, v, **options)
+        torch.testing.assert_close((ours, caches), (eager, twins), rtol=0, atol=0)
+
+
+def test_a_recorded_step_follows_its_lengths(device):
+    (q, k, v), caches = half(device, 3, 2, 1, 2, 16), half(device, 2, 2, 12, 2, 16)
+    twins, lengths = caches.clone(), torch.tensor([3, 7], device=device)
+    with hrx.Graph() as graph:
+        out = hrx.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+    plan = graph.compile(outputs=[out])
+    for _ in range(2):
+        plan.run()
+        assert torch.equal(out, hrx.flash_attn_with_kvcache(q, *twins, k, v, cache_seqlens=lengths))
+        assert torch.equal(caches, twins)
+        lengths += 1
+
+
 def test_refusals():
     x, lengths, angles = half("cpu", 2, 3, 2, 16), torch.tensor([0, 0]), torch.ones(3, 4)
     offsets, appending = torch.tensor([0, 3]), {"k": x, "v": x, "cache_seqlens": 0}

@@ -84,10 +84,15 @@ def test_what_no_kernel_computes_is_torchs_own(device, monkeypatch):
     q, k, v = tensors(device, dtype=torch.float64)
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(hrx.scaled_dot_product_attention(q, k, v), torch_sdpa(q, k, v))
-    q, k, v = tensors(device)
-    assert_as_torch(q[..., :0], k[..., :0], v, scale=1.0)
-    assert hrx.scaled_dot_product_attention(q, k, v[..., :0]).shape == (2, 4, 5, 0)
     assert hrx.scaled_dot_product_attention(*tensors("meta")).shape == (2, 4, 5, 8)
+
+
+def test_heads_of_no_channels(device):
+    q, k, v = tensors(device)
+    out = hrx.scaled_dot_product_attention(q[..., :0], k[..., :0], v)
+    torch.testing.assert_close(out, v.mean(2, keepdim=True).expand(2, 4, 5, 8))
+    assert hrx.scaled_dot_product_attention(q, k, v[..., :0]).shape == (2, 4, 5, 0)
+    assert hrx.scaled_dot_product_attention(*[q[:0, :0, :0, :0]] * 3).shape == (0, 0, 0, 0)
 
 
 def nested(device, lengths, heads=4, layout=torch.jagged):

@@ -106,7 +106,7 @@ def test_it_compiles_whole(device, variant):
         ({"mask_mod": print}, hrx.UnsupportedError, "mask_mod is given"),
         ({"q_v": torch.ones(19, 4, 16), "fa_version": 4}, hrx.UnsupportedError, "q_v is given"),
         ({"q_v": torch.ones(19, 4, 8)}, ValueError, "q_v shaped like the result"),
-        ({"q_v": torch.ones(19, 4, 16), "k": torch.ones(5, 8, 2, 16).to(FP8)}, ValueError, "16-bit"),
+        ({"q_v": torch.ones(19, 4, 16), "q": torch.ones(19, 4, 16).to(FP8)}, ValueError, "16-bit"),
         ({"seqused_k": None}, ValueError, "one of them is wanted"),
         ({"seqused_q": None}, TypeError, "seqused_q"),
     ],

@@ -79,11 +79,11 @@ def flash_attn_varlen_func(
         "block_table": block_table,
         "return_lse": return_softmax_lse,
     }
-    if _is_fp8(q) or _is_fp8(k) or _is_fp8(v):
+    if _is_fp8(q) or (k_descale is not None and _is_fp8(k)) or (v_descale is not None and _is_fp8(v)):
         if q_v is not None:
-            raise ValueError(f"q_v is given with k of {k.dtype}; 16-bit q, k and v are wanted")
+            raise ValueError("q_v is given with fp8 inputs; 16-bit q, k and v are wanted")
         result = _attend_in_fp8(q, k, v, q_descale, k_descale, v_descale, out, options)
-    else:  # vLLM passes descales here too, and they mean nothing
+    else:  # vLLM passes descales with 16-bit inputs too, and they mean nothing
         if q_v is not None:
             options["scale"] = q.shape[-1] ** -0.5 if softmax_scale is None else options["scale"]
             q, k = _with_value_scores(q, q_v, k, v)
