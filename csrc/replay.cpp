@@ -116,8 +116,8 @@ void Replay::inspect(const Inspection& inspection, const std::vector<Operand>& a
     const bool replaced = input >= 0 && arrays[input].owner;
     if (replaced ? stands(arrays[input]) : !anchor.changed()) continue;
     const Operand& was = replaced ? arrays[input] : anchor.was();
-    throw py::value_error(name + ", has been moved, resized or reshaped since: it was " +
-                          signature_text(was) + ", and is " + signature_text(locate(was.owner)) +
+    throw py::value_error(name + " has been moved, resized or reshaped since: it was " + signature_text(was) +
+                          ", and is " + signature_text(locate(was.owner)) +
                           ". Record the graph again, or name the array among its inputs and pass it to run");
   }
 }

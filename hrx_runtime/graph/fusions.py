@@ -211,7 +211,7 @@ switches.KNOWN_NAMES.update(name for name, _ in RULES.values())
 
 def fuse(order: Order) -> None:
     """Decides every fusion before any node is planned alone, so no producer is taken from its consumer."""
-    for consumer in list(order.nodes):
+    for consumer in order.nodes:
         if not (isinstance(consumer, Call) and consumer.operation in RULES):
             continue
         name, rule = RULES[consumer.operation]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +15,15 @@ from ..dispatch.lowering import native_launch
 from ..dispatch.operand import HOST, Device
 from ..dispatch.plan import ContentCheck, Plan, Step
 from ..dispatch.targets import driver_of, load_kernel
+from .anchors import Held
 from .arrays import poisoned
+from .checks_first import checked_regions, prepare_checks
 from .memory import Memory, Replacements
-from .nodes import Call, Foreign, Node
+from .nodes import Call, Foreign, Node, TorchStep
 from .order import Order
 from .regions import Region, describe
+
+Work = Call | _native.Callback | _native.Inspection
 
 
 class RawLaunch(NamedTuple):
@@ -57,13 +61,14 @@ def _expect_one_stream(streams: Sequence[Callable[[], int]], _: Replacements) ->
         )
 
 
-def _stage_key(item: Call | _native.Callback) -> object:
+def _stage_key(item: Work) -> object:
     """Users' kernels are kept apart, so that the driver can take the others as one batch."""
     return isinstance(item, Call) and (item.plan.device, any(step.launcher for step in item.plan.steps))
 
 
 class Lowering:
-    def __init__(self, order: Order, inputs: Mapping[str, Region]) -> None:
+    def __init__(self, order: Order, inputs: Mapping[str, Region], held: Sequence[Held]) -> None:
+        early = prepare_checks(order)
         self.device, names = device_and_libraries(order.nodes)
         libraries = [framework_for(name, self.device) for name in names if self.device != HOST]
         self._streams = [library.stream_reader(self.device) for library in libraries]
@@ -71,8 +76,9 @@ class Lowering:
         self.workspace_bytes = self._memory.workspace_bytes
         self.launches: list[RawLaunch] = []
 
-        steps: list[_native.Stage | _native.Callback] = []
-        for _, items in itertools.groupby(self._work(order), _stage_key):
+        work = self._work(order, early)
+        steps: list[_native.Stage | _native.Callback | _native.Inspection] = [self._memory.inspection(held)]
+        for _, items in itertools.groupby(work, _stage_key):
             stretch = list(items)
             calls = [item for item in stretch if isinstance(item, Call)]
             steps += [self._stage(calls)] if calls else [i for i in stretch if not isinstance(i, Call)]
@@ -84,21 +90,42 @@ class Lowering:
         if libraries:  # reading back waits for the fills, which a run on another stream must not race
             libraries[0].to_numpy(poisoned(names[0], self.device, (1,), "uint8"))
 
-    def _work(self, order: Order) -> list[Call | _native.Callback]:
-        """Checks come before anything is written, unless the graph computes what they look at."""
-        first: list[Call | _native.Callback] = []
+    def _work(self, order: Order, early: Collection[Node]) -> list[Work]:
+        """Each check comes as soon as what it looks at exists."""
+        first: list[Work] = []
         if len(self._streams) > 1:
             first.append(_native.Callback(partial(_expect_one_stream, self._streams), False))
-        rest: list[Call | _native.Callback] = []
-        for node in order.nodes:
+        preparing: list[Work] = []
+        prepared: list[Work] = []
+        rest: list[Work] = []
+        nodes = order.nodes
+        for index, node in enumerate(nodes):
+            own = preparing if node in early else rest
             if isinstance(node, Foreign):
-                rest.append(self._foreign(node))
+                own.append(self._foreign(node))
+                if not isinstance(node, TorchStep):
+                    own.append(self._inspection_after(nodes, index))
             elif isinstance(node, Call):
                 for content in node.plan.content_checks:
-                    computed = any(order.producer(node, node.arrays[o.name]) for o in content.operands)
-                    (rest if computed else first).extend(self._check(node, content))
-                rest.append(node)
-        return first + rest
+                    regions = checked_regions(node, content)
+                    if not any(order.producer(node, region) for region in regions):
+                        first += self._check(node, content)
+                    else:
+                        in_time = own is rest and all(
+                            p in early for r in regions for p in order.producers(node, r)
+                        )
+                        (prepared if in_time else own).extend(self._check(node, content))
+                own.append(node)
+        return first + preparing + prepared + rest
+
+    def _inspection_after(self, nodes: Sequence[Node], index: int) -> _native.Inspection:
+        """A callable may move any array: of its own, or of the nodes up to and including the next one."""
+        last = next((i for i in range(index + 1, len(nodes)) if isinstance(nodes[i], Foreign)), len(nodes))
+        return self._memory.inspection(
+            Held(region.array, node.naming(name), region)
+            for node in nodes[index : last + 1]
+            for name, region in node.arrays.items()
+        )
 
     def _stage(self, calls: Sequence[Call]) -> _native.Stage:
         launches: list[_native.Launch] = []
@@ -118,7 +145,7 @@ class Lowering:
         return _native.Callback(lambda replacements: function(*arrays(replacements)), False)
 
     def _check(self, call: Call, content: ContentCheck) -> list[_native.Callback]:
-        regions = [call.arrays[operand.name] for operand in content.operands]
+        regions = checked_regions(call, content)
         shapes = dict.fromkeys(call.operation.names, ()) | {n: r.shape for n, r in call.arrays.items()}
         readers = [framework_for(region.framework, region.device).to_numpy for region in regions]
         arrays, where = self._memory.finder(regions), f"in {call}, recorded at {call.site}"

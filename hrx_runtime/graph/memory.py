@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from .. import _native
 from ..dispatch.frameworks import Array
 from ..dispatch.operand import HOST, VECTOR_BYTES, Device
+from .anchors import Held
 from .arrays import array_at, poisoned
 from .nodes import Call
 from .order import Order
@@ -19,6 +20,9 @@ Replacements = Mapping[str, Array]
 class Memory:
     def __init__(self, order: Order, inputs: Mapping[str, Region], device: Device, library: str) -> None:
         self._nodes, self._storages, self._inputs = order.nodes, order.storages, inputs
+        self._input_indices: dict[str | None, int] = {name: index for index, name in enumerate(inputs)}
+        self._views: dict[Region, Array] = {}
+        """Of the workspace, for callbacks."""
         self._addresses: dict[Hashable, int] = {}
         """Of each temporary storage, and of each call's own scratch."""
         self._workspaces = {
@@ -44,17 +48,31 @@ class Memory:
             if region := call.arrays.get(name):
                 slots[slot] = self._placed(region).native
                 if input_name := self._storages.input_of(region):
-                    moving[slot] = list(self._inputs).index(input_name)
+                    moving[slot] = self._input_indices[input_name]
         return slots, moving
+
+    def array(self, region: Region) -> Array:
+        """The array at a region, unless a run replaces it."""
+        if not self._storages[region].temporary:
+            return region.array
+        if region not in self._views:
+            self._views[region] = array_at(self._placed(region), self._workspaces[region.device].array)
+        return self._views[region]
+
+    def inspection(self, held: Iterable[Held]) -> _native.Inspection:
+        """Checks that these still lie where they do now. Of temporaries, only a callback's views can move."""
+        items: dict[tuple[int, int], _native.Inspected] = {}
+        for array, name, region in held:
+            if self._storages[region].temporary:
+                array = self._views.get(region)
+            key = id(array), self._input_indices.get(self._storages.input_of(region), -1)
+            if array is not None and key not in items:
+                items[key] = _native.Inspected(_native.Anchor(array), name, key[1])
+        return _native.Inspection(list(items.values()))
 
     def finder(self, regions: Sequence[Region]) -> Callable[[Replacements], list[Array]]:
         """A function that gives the arrays at these regions in each run."""
-        recorded = [
-            array_at(self._placed(region), self._workspaces[region.device].array)
-            if self._storages[region].temporary
-            else region.array
-            for region in regions
-        ]
+        recorded = list(map(self.array, regions))
         views = [
             (index, name, region.moved(-self._inputs[name].address), region.same_as(self._inputs[name]))
             for index, region in enumerate(regions)

@@ -1,8 +1,10 @@
 """What a graph records: calls of the library's operations, and the user's own callables."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from .. import _native
@@ -29,9 +31,12 @@ class Node:
     def __str__(self) -> str:
         return f"node {self.label} ({self.name})"
 
+    def naming(self, array: str) -> str:
+        return f"{array} of {self} at {self.site}"
+
     @property
     def label(self) -> str:
-        return "+".join(map(str, self.numbers))
+        return "+".join(map(str, self.numbers)) or "torch"
 
     @property
     def device(self) -> Device | None:
@@ -69,6 +74,27 @@ class Foreign(Node):
     function: Callable[..., object]
 
 
+@dataclass(eq=False)
+class TorchStep(Foreign):
+    """An operation that torch ran during the recording. It has no number."""
+
+    fills: bool
+    """It does not read what it changes in place."""
+    decides: bool
+    """Python got a value or a shape from it that depends on contents."""
+    opaque: bool
+    """Some of its tensors are of a kind that has no region."""
+    source: str = ""
+    """The recorded array on which that value or shape depends."""
+
+    def __str__(self) -> str:
+        return f"torch's {self.name}"
+
+    @property
+    def results(self) -> list[Region]:
+        return [self.arrays[name] for name in self.written - self.updated]
+
+
 class Call(Node):
     """Making one validates it. `arrays` holds its results too."""
 
@@ -101,3 +127,10 @@ class Call(Node):
 
     def check_aliases(self) -> None:
         alias_rule(self._start, self.operation.names).check(self._described)
+
+
+def call_site() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("hrx_runtime", "torch"):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"

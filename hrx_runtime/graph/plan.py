@@ -1,6 +1,6 @@
 """A compiled graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from ..dispatch import switches
 from ..dispatch.frameworks import Array
 from ..dispatch.targets import target_of
 from . import report
+from .anchors import Held
 from .fusions import fuse
 from .lowering import Lowering
 from .order import Order
@@ -18,11 +19,11 @@ from .regions import Region
 class GraphPlan:
     """What `Graph.compile` returns. It prints as a table. docs/graphs.md has the full reference."""
 
-    def __init__(self, order: Order, inputs: Mapping[str, Region]) -> None:
+    def __init__(self, order: Order, inputs: Mapping[str, Region], held: Sequence[Held]) -> None:
         check_recording(order)
         fuse(order)
         check_owners(order)
-        lowering = Lowering(order, inputs)
+        lowering = Lowering(order, inputs, held)
         self._replay, self._owners, self._device = lowering.replay, lowering.owners, lowering.device
         self.nodes = report.rows_of(order, lowering.device)
         """In running order, each with its kernels, its fusions and the reasons for what was not done."""

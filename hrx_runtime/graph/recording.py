@@ -1,22 +1,28 @@
 """`hrx.Graph`: records calls instead of running them."""
 
+from __future__ import annotations
+
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from ..dispatch.frameworks import Array, as_kind_of_lead
 from ..dispatch.registry import OPERATIONS
+from .anchors import held_arrays
 from .arrays import poisoned, uploaded
-from .nodes import Call, Foreign, Node
+from .following import followed_steps
+from .nodes import Call, Foreign, Node, call_site
 from .order import Order
 from .plan import GraphPlan
 from .regions import Region, region_of
 from .storages import Storages
+
+if TYPE_CHECKING:
+    from .torch_modes import Switch
+    from .torch_watch import TorchWatch
 
 
 class Graph(_native.Interception):
@@ -30,14 +36,14 @@ class Graph(_native.Interception):
         super().__init__()
         self._nodes: list[Node] = []
         self._temporaries: list[Region] = []
+        self._watch: TorchWatch | None = None
 
-    def _switches(self) -> Sequence[tuple[Callable[[], object], Callable[[], object]]]:
-        if "torch" not in sys.modules:
-            return ()
-        from .torch_modes import switches
-        from .torch_watch import TorchWatch
+    def _switches(self) -> Sequence[Switch]:
+        if not self._watch and "torch" in sys.modules:
+            from .torch_watch import TorchWatch
 
-        return switches(TorchWatch(self._nodes))
+            self._watch = TorchWatch(self._nodes)
+        return self._watch.switches() if self._watch else ()
 
     def temporary(self, array: Array) -> Array:
         """Returns `array`, noting that only the graph needs its contents, as with the calls' results."""
@@ -69,7 +75,7 @@ class Graph(_native.Interception):
             Foreign(
                 title,
                 (len(self._nodes),),
-                _call_site(),
+                call_site(),
                 read | written,
                 frozenset(written),
                 frozenset(),
@@ -96,10 +102,26 @@ class Graph(_native.Interception):
             Call(n.operation, n.arrays, n.options, n.numbers, n.site) if isinstance(n, Call) else n
             for n in self._nodes
         ]
-        storages = Storages(nodes, self._temporaries, list(_regions("outputs", outputs).values()), named)
-        return GraphPlan(Order(nodes, storages), named)
+        kept = _regions("outputs", outputs)
+        if self._watch:
+            nodes[:0] = followed_steps(self._watch.steps, nodes, list(kept.values()), named)
+        held = held_arrays(nodes, kept, named, self._watch)
+        storages = Storages(nodes, self._temporaries, list(kept.values()), named)
+        return GraphPlan(Order(nodes, storages), named, held)
 
     def _intercept(
+        self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
+    ) -> Any:
+        if not self._watch:
+            return self._record(dispatcher, arguments, options)
+        self._watch.note_as_numbers([array for array in arguments if isinstance(array, list | tuple)])
+        try:
+            self._watch.paused = True
+            return self._record(dispatcher, arguments, options)
+        finally:
+            self._watch.paused = False
+
+    def _record(
         self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
     ) -> Any:
         operation, described = OPERATIONS[dispatcher], dispatcher.describe_all(arguments)
@@ -122,7 +144,7 @@ class Graph(_native.Interception):
             self._temporaries.append(arrays[result.name])
             results.append(as_kind_of_lead(array, arguments) if described[0].framework == "dlpack" else array)
         named_options = dict(zip(operation.option_names, copy.deepcopy(options), strict=True))
-        self._nodes.append(Call(operation, arrays, named_options, (len(self._nodes),), _call_site()))
+        self._nodes.append(Call(operation, arrays, named_options, (len(self._nodes),), call_site()))
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -130,10 +152,3 @@ def _regions(name: str, arrays: Sequence[Array]) -> dict[str, Region]:
     if not isinstance(arrays, list | tuple):
         raise TypeError(f"{name} is a {type(arrays).__name__}; a list of arrays is wanted")
     return {f"{name}[{index}]": region_of(f"{name}[{index}]", array) for index, array in enumerate(arrays)}
-
-
-def _call_site() -> str:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("hrx_runtime", "torch"):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"

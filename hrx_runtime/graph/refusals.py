@@ -44,7 +44,9 @@ def _expect_written_first(order: Order, node: Node) -> None:
 def _expect_read(order: Order, node: Call) -> None:
     """This is how a result shows that was handed to code which the graph cannot record."""
     results = [region for region in node.writes if region.span]
-    if results and all(order.storages[r].temporary and not order.readers(node, r)[0] for r in results):
+    if results and all(
+        order.storages[r].temporary and not order.readers(node, r, direct=True)[0] for r in results
+    ):
         why = (
             "no node reads its results, and they are not among the outputs. Code that is not an hrx "
             "call, and a reshape that has to copy, run at once and unseen; record them with graph.foreign "

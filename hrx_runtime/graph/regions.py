@@ -24,7 +24,8 @@ class Region:
     framework: str
     array: Array = field(default=None, compare=False, repr=False)
     owner: object = field(default=None, compare=False, repr=False)
-    """Keeps the memory alive."""
+    anchor: _native.Anchor | None = field(default=None, compare=False, repr=False)
+    """With `owner`, it keeps the memory alive."""
     constant: bool = False
     """It was made from a list, so nothing can change it."""
 
@@ -41,6 +42,7 @@ class Region:
             described.framework,
             array,
             described,
+            _native.Anchor(array),
         )
 
     @cached_property
@@ -102,7 +104,7 @@ class Region:
             return None
 
     def moved(self, offset_bytes: int) -> Self:
-        return replace(self, address=self.address + offset_bytes, array=None, owner=None)
+        return replace(self, address=self.address + offset_bytes, array=None, owner=None, anchor=None)
 
     def _moving_axes(self) -> list[tuple[int, int]]:
         """(stride in bytes, extent), smallest stride first, as seen from the lowest byte."""

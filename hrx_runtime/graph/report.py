@@ -29,7 +29,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return "+".join(map(str, self.numbers))
+        return "+".join(map(str, self.numbers)) or "torch"
 
     @property
     def runs_as(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from ..dispatch.operand import ceil_div
+import numpy as np
 
 ALIGNMENT_BYTES = 256
 
@@ -16,19 +16,15 @@ class Lifetime(NamedTuple):
 
 def place(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
     """Each one's offset, and the buffer's size, in bytes. The largest go first, each to the lowest gap."""
-    offsets: dict[Hashable, int] = {}
-    placed: list[tuple[int, int, Lifetime]] = []
-    for key, life in sorted(lifetimes.items(), key=lambda item: -item[1].size_bytes):
-        size_bytes = ceil_div(life.size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
-        offset = 0
-        for start, end, _ in sorted(
-            entry
-            for entry in placed
-            if entry[2].first_node <= life.last_node and life.first_node <= entry[2].last_node
-        ):
-            if offset + size_bytes <= start:
-                break
-            offset = max(offset, end)
-        offsets[key] = offset
-        placed.append((offset, offset + size_bytes, life))
-    return offsets, max((end for _, end, _ in placed), default=0)
+    ranked = sorted(lifetimes.items(), key=lambda item: -item[1].size_bytes)
+    firsts, lasts, sizes = np.array([life for _, life in ranked], np.int64).reshape(-1, 3).T
+    sizes += -sizes % ALIGNMENT_BYTES
+    offsets = np.zeros_like(sizes)
+    for index in range(np.count_nonzero(sizes)):
+        alive = np.flatnonzero((firsts[:index] <= lasts[index]) & (firsts[index] <= lasts[:index]))
+        alive = alive[np.argsort(offsets[alive])]
+        gaps = np.maximum.accumulate(np.append(0, offsets[alive] + sizes[alive]))
+        fits = np.append(gaps[:-1] + sizes[index] <= offsets[alive], True)
+        offsets[index] = gaps[fits.argmax()]
+    keys = [key for key, _ in ranked]
+    return dict(zip(keys, offsets.tolist(), strict=True)), int((offsets + sizes).max(initial=0))

@@ -181,6 +181,24 @@ def test_contents_that_the_graph_computes_are_checked_once_they_exist(rng):
         plan.run()
 
 
+@pytest.mark.parametrize("after_the_write", [False, True])
+def test_what_computes_contents_runs_before_any_write_that_it_does_not_need(rng, after_the_write):
+    q, k, v = random_qkv(rng, 1, 20)
+    halves, marker = np.array([11]), np.array([0])
+
+    def step(graph):
+        hrx.copy(halves, out=marker)
+        lengths = graph.temporary(np.array([0]))
+        graph.foreign(double, reads=[hrx.copy(marker if after_the_write else halves)], writes=[lengths])
+        return hrx.attention(q, k, v, kv_lens=lengths)
+
+    plan = plan_of(step)
+    assert [node.label for node in plan.nodes] == list("0123" if after_the_write else "1203")
+    with pytest.raises(ValueError, match=r"kv_lens\[0\] is 22"):
+        plan.run()
+    assert marker.any() == after_the_write
+
+
 def test_a_plan_keeps_the_callers_arrays_and_not_the_recordings(rng):
     with hrx.Graph() as graph:
         temporary = hrx.l2_norm(x := normal(rng, (2, 8)))
@@ -261,6 +279,7 @@ def test_torchs_assignments_are_recorded_and_its_views_pass(mode):
         (lambda x, out: out.T.reshape(-1), "reads what node 0"),
         (lambda x, out: torch.cat([x, out]), "reads what node 0"),
         (lambda x, out: out[0, 0].item(), "reads what node 0"),
+        (lambda x, out: out.tolist(), "reads what node 0"),
         (lambda x, out: x.double().copy_(out), "reads what node 0"),
         (lambda x, out: x[1].zero_(), "changes an array that node 0"),
         (lambda x, out: torch.ones(8, out=out[0]), "changes an array that node 0"),
