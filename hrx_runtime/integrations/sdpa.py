@@ -18,7 +18,7 @@ def refuse_dropout(name: str, probability: float) -> None:
 
 def plain(value: Any) -> Any:
     """The peers take a tensor where they want a number, or two of them, and read it on the host."""
-    if not hasattr(value, "tolist"):
+    if isinstance(value, int | float) or not hasattr(value, "tolist"):  # Dynamo's symbols have no hasattr
         return value
     return value.item() if math.prod(value.shape) == 1 else value.tolist()
 
@@ -82,6 +82,21 @@ def scaled_dot_product_attention(
         return torch.ops.aten.scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    return _attend(query, key, value, attn_mask, is_causal, bottom_right, scale, enable_gqa)
+
+
+def _attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    top_left: bool,
+    bottom_right: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Array:
+    """Brings tensors of any rank, and either causal alignment, into `attention`'s terms."""
+    import torch
 
     rank = max(query.ndim, key.ndim, value.ndim)
     query, key, value = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
@@ -90,12 +105,11 @@ def scaled_dot_product_attention(
         batch_shape = torch.broadcast_shapes(batch_shape, key.shape[:-3], value.shape[:-3])
         query, key, value = (_one_batch_axis(x, batch_shape) for x in (query, key, value))
         query, key, value = _broadcast_heads(query, key, value, enable_gqa)
-
     if attn_mask is not None and rank > 4:
         attn_mask = _one_batch_axis(_with_rank(attn_mask, rank), batch_shape)
 
     q_len, right = query.shape[2], -1
-    if is_causal:
+    if top_left:
         if attn_mask is not None:
             attn_mask = attn_mask.expand(*attn_mask.shape[:-1], key.shape[2])[..., :q_len]
         key, value = key[:, :, :q_len], value[:, :, :q_len]

@@ -217,7 +217,7 @@ def test_kvcache_compiles_whole(device):
 def test_one_compiled_step_serves_every_length(device):
     torch.compiler.reset()
     compiled = torch.compile(hrx.flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="aot_eager")
-    for turn, (batch, capacity) in enumerate([(3, 12), (5, 14)]):
+    for turn, (batch, capacity) in enumerate([(5, 12), (6, 15)]):
         q, k, v = half(device, 3, batch, 1, 2, 16)
         caches, twins = ([x.clone() for x in pair] for pair in [half(device, 2, batch, capacity, 2, 16)] * 2)
         options = {"cache_seqlens": capacity - 5, "window_size": (capacity - 8, -1), "softcap": 1.5}

@@ -47,6 +47,7 @@ def test_a_refused_attention_leaves_the_cache(device, name):
 @pytest.mark.parametrize("backend_name", ["eager", "aot_eager"])
 def test_and_so_when_compiled(device, backend_name):
     x, (change, message) = step(device), REFUSED["3 query heads and 2 KV heads"]
+    torch.compiler.reset()
     compiled = torch.compile(hrx.flash_attn_with_kvcache, fullgraph=True, backend=backend_name)
     assert_refused(compiled, x | change(x), message)
 

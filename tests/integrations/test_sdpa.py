@@ -139,12 +139,12 @@ def test_autocast_sets_the_type(device):
         assert hrx.scaled_dot_product_attention(*tensors(device)).dtype == torch.bfloat16
 
 
-def test_it_compiles_whole(device):
-    inputs = tensors(device)
-    compiled = torch.compile(hrx.scaled_dot_product_attention, fullgraph=True, backend="aot_eager")
-    assert torch.equal(
-        compiled(*inputs, is_causal=True), hrx.scaled_dot_product_attention(*inputs, is_causal=True)
-    )
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles_whole(device, dynamic):
+    inputs, options = tensors(device), {"is_causal": True, "scale": 0.4}
+    function = hrx.scaled_dot_product_attention
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert torch.equal(compiled(*inputs, **options), function(*inputs, **options))
 
 
 def test_refusals():
