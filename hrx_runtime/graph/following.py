@@ -42,10 +42,15 @@ def followed_steps(
     varying = [step for step in _dependent(steps, any_source) if not given.find(step.results)]
     _feeding(varying, used, ())
     # What Python went on to do with a number or a shape is unknown, so it has to stay the same.
-    deciding = {step: source for step, source in _dependent(steps, recorded_source).items() if step.decides}
-    for step, source in deciding.items():
+    sources = _dependent(steps, recorded_source)
+    for step, source in sources.items():
         step.source = source
-    followed = _feeding(varying, used, deciding)
+        if any(result.anchor and result.anchor.moved() for result in step.results):
+            raise ValueError(
+                f"what {step} at {step.site} computed from {source} has been resized since, so a run cannot "
+                "compute it again"
+            )
+    followed = _feeding(varying, used, {step for step in sources if step.decides})
     _expect_repeatable(followed, used)
     return followed
 

@@ -84,8 +84,8 @@ class TorchStep(Foreign):
     """Python got a value or a shape from it that depends on contents."""
     opaque: bool
     """Some of its tensors are of a kind that has no region."""
-    source: str = ""
-    """The recorded array on which that value or shape depends."""
+    source: str = "its arguments"
+    """The recorded array on which it depends, if there is one."""
 
     def __str__(self) -> str:
         return f"torch's {self.name}"

@@ -115,11 +115,8 @@ class Graph(_native.Interception):
         if not self._watch:
             return self._record(dispatcher, arguments, options)
         self._watch.note_as_numbers([array for array in arguments if isinstance(array, list | tuple)])
-        try:
-            self._watch.paused = True
+        with self._watch.pause():
             return self._record(dispatcher, arguments, options)
-        finally:
-            self._watch.paused = False
 
     def _record(
         self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]

@@ -1,5 +1,6 @@
 """A torch operation that ran during a recording, in a form that a plan can repeat."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -61,23 +62,26 @@ def step_of(
     in_place = frozenset(key for key, tensor in named.items() if any(tensor is old for old in changed))
     named |= {f"results[{index}]": results[index] for index in new}
     arrays = {key: region for key, tensor in named.items() if (region := _region(tensor))}
-    recorded, count = _seen_by_python(result) if decides else "", len(given)
+    recorded, shapes, count = _seen_by_python(result), [tensor.shape for tensor in results], len(given)
+
+    opaque, aliases = len(arrays) < len(named), [region.array for region in arrays.values()]
+    usual = arguments if opaque else _with_tensors(arguments, iter(aliases))
 
     def repeat(*tensors: Any) -> None:
-        args, kwargs = _with_tensors(arguments, iter(tensors))
+        replaced = any(map(operator.is_not, tensors, aliases))
+        args, kwargs = _with_tensors(arguments, iter(tensors)) if replaced else usual
         with torch._C._InferenceMode(True):  # a built-in context, which an interrupt cannot leave on
             now = function(*args, **kwargs)
-            if decides and _seen_by_python(now) != recorded:
+            fresh = [now] if isinstance(now, torch.Tensor) else list(tensors_in(now))
+            if [tensor.shape for tensor in fresh] != shapes or (decides and _seen_by_python(now) != recorded):
                 raise ValueError(
                     f"{step}, recorded at {site}, gave {recorded:.80} and now gives "
                     f"{_seen_by_python(now):.80}, from {step.source}. Python's values and shapes are "
                     "constants of a plan: pass the tensor itself, or record the graph again"
                 )
-            fresh = list(tensors_in(now))
             for index, destination in zip(new, tensors[count:], strict=True):
                 destination.copy_(fresh[index])
 
     written = frozenset(key for key in arrays if key in in_place or key.startswith("result"))
-    opaque = len(arrays) < len(named)
     step = TorchStep(name, (), site, arrays, written, written & in_place, repeat, fills, decides, opaque)
     return step

@@ -1,8 +1,8 @@
 """Notes what torch does during a recording, and keeps it from running out of turn."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .torch_steps import regions_in, step_of, tensors_in
 
 _FILLS = frozenset({"zero_", "fill_", "copy_", "normal_", "uniform_", "random_"})
 """They do not read the tensor that they change."""
+_TO_PYTHON = frozenset({"tolist", "item", "__index__", "__int__", "__float__"})
 _FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _CUT_BY_TENSORS = frozenset({"narrow", "tensor_split"})
 
@@ -25,45 +26,54 @@ class TorchWatch:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.steps: list[TorchStep] = []
-        self.paused = False
-        """Set while the recording itself uses torch."""
+        self._paused = False
         self._nodes, self._known_nodes = nodes, 0
         self._used, self._written = RegionMap[tuple[Node, str]](), RegionMap[tuple[Node, str]]()
         self._sources: dict[object, dict[int, tuple[Any, _native.Anchor]]] = defaultdict(dict)
 
     def switches(self) -> list[Switch]:
+        self._paused = False  # an interrupt may have ended the last block in a pause
         return switches(self._on_operation, self._on_function)
 
     def sources(self, storage: object) -> Iterable[tuple[Any, _native.Anchor]]:
         """The tensors on a storage that were given to an operation, each as it then lay."""
         return self._sources.get(storage, {}).values()
 
-    def note_as_numbers(self, value: object) -> None:
+    def note_as_numbers(self, value: object, name: str = "tolist") -> None:
         """The contents of the tensors in `value` are about to become Python's."""
-        was_paused, self.paused = self.paused, True
-        try:
+        with self.pause():
             for tensor in tensors_in(value):
-                self._expect_written("tolist", tensor)
+                self._expect_written(name, tensor)
                 self._note_sources([tensor])
                 self.steps.append(
-                    step_of("tolist", torch.Tensor.tolist, ([tensor], {}), tensor.tolist(), decides=True)
+                    step_of(name, torch.Tensor.tolist, ([tensor], {}), tensor.tolist(), decides=True)
                 )
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """For the recording's own use of torch."""
+        was_paused = self._paused
+        try:
+            self._paused = True
+            yield
         finally:
-            self.paused = was_paused
+            self._paused = was_paused
 
     def _on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """These few read tensors without an operation."""
-        name = "" if self.paused else getattr(func, "__name__", "")
-        if name == "tolist":
-            self.note_as_numbers(args)
-        elif name in _FROM_LISTS:
-            self.note_as_numbers([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
+        """These few can read tensors without an operation."""
+        name = "" if self._paused else getattr(func, "__name__", "")
+        if name in _TO_PYTHON:
+            self.note_as_numbers(args, name)
+            with self.pause():
+                return func(*args, **kwargs)
+        if name in _FROM_LISTS:
+            self.note_as_numbers([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)], name)
         elif name in _CUT_BY_TENSORS:
-            self.note_as_numbers(list(tensors_in((args, kwargs)))[1:])
+            self.note_as_numbers(list(tensors_in((args, kwargs)))[1:], name)
         return func(*args, **kwargs)
 
     def _on_operation(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.paused or torch.Tag.inplace_view in func.tags:
+        if self._paused or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         name, schema = func.overloadpacket.__name__, func._schema.arguments
         if name == "copy_" and _alike(*args[:2]):
@@ -89,7 +99,7 @@ class TorchWatch:
         if changed or not _is_view(result, tensors):
             self._expect_written(name, given)
             fills = name in _FILLS or all(argument.is_out for argument in targets)
-            decides = torch.Tag.dynamic_output_shape in func.tags or not (changed or [*tensors_in(result)])
+            decides = _is_shaped_by_contents(func) or not (changed or [*tensors_in(result)])
             self.steps.append(
                 step_of(name, func, (args, kwargs), result, changed=changed, fills=fills, decides=decides)
             )
@@ -118,6 +128,17 @@ class TorchWatch:
                 f"{what.format(node)} (its {key}, recorded at {node.site}); record it with graph.foreign, or "
                 "a copy with hrx.copy"
             )
+
+
+def _is_shaped_by_contents(func: Any) -> bool:
+    """Inference mode shows composite operations whole, and those lack the tag."""
+    composite = (
+        "repeat_interleave.self_Tensor",
+        "where.default",
+        "argwhere.default",
+        "nonzero_numpy.default",
+    )
+    return torch.Tag.dynamic_output_shape in func.tags or func.__name__ in composite
 
 
 def _alike(first: Any, second: Any) -> bool:

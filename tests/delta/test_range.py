@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from delta_support import assert_accurate, assert_close, each_path, random_inputs, random_state
+from delta_support import assert_accurate, assert_close, delta_rule, each_path, random_inputs, random_state
 from support import BFLOAT16, FLOAT16, FLOAT32, each_type, normal
 
-from hrx_runtime.delta.reference import gated_delta_rule_reference
+from hrx_runtime.delta.reference import RMS_ERROR_BOUNDS, gated_delta_rule_reference
 
 # On Hopper, 16-bit keys of 128 have a scan of their own.
 each_scan = pytest.mark.parametrize("dk", [64, 128])
@@ -130,3 +130,33 @@ def test_a_later_value_of_two_to_the_22_leaves_earlier_outputs_accurate(backend,
     inputs[2][:, 20] = 2.0**22
     out, _ = assert_accurate(backend, inputs)
     assert_close(out[:, :20], gated_delta_rule_reference(*inputs, l2norm=True)[0][:, :20], BFLOAT16)
+
+
+@pytest.mark.parametrize("size", [1, 100, 1e4])
+def test_an_output_that_cancels_is_as_accurate_as_the_state_that_it_reads(backend, rng, size):
+    """With q = k and beta 1, each token erases what it then reads, so the output is v whatever the state."""
+    _, k, v, g, _ = random_inputs(rng, 64, (1, 1), dk=128, dv=16)
+    inputs = (k, k, v, 0 * g, 0 * g + 1)
+    state = size * random_state(rng, inputs)
+    out, final = delta_rule(backend, inputs, initial_state=state)
+    exact, exact_final = gated_delta_rule_reference(*inputs, initial_state=state, l2norm=True)
+    read_size = 128**-0.5 * np.sqrt(np.mean(state**2))
+    assert np.sqrt(np.mean((out - exact) ** 2)) < RMS_ERROR_BOUNDS["float16"] * read_size
+    assert_close(final, exact_final, FLOAT16)
+
+
+def reflections(rng, tokens, beta, g):
+    q, k, v, gates, _ = random_inputs(rng, tokens, (1, 1), dk=128, dv=16)
+    return q, k, v, np.full_like(gates, g), np.full_like(gates, beta)
+
+
+@pytest.mark.parametrize(("tokens", "beta", "g"), [(1000, 2, 0), (4096, 1.9, 0), (4096, 2, -0.001)])
+def test_rounding_does_not_build_up_in_a_state_that_forgets_or_is_young(backend, rng, tokens, beta, g):
+    assert_accurate(backend, reflections(rng, tokens, beta, g))
+
+
+def test_token_by_token_the_bound_holds_without_those_conditions(backend, rng, monkeypatch):
+    monkeypatch.setenv("HRX_DISABLE", "delta_prefill")
+    assert_accurate(backend, reflections(rng, 4096, 2, 0))
+    _, k, *rest = inputs = reflections(rng, 64, 1, 0)
+    assert_accurate(backend, (k, k, *rest), initial_state=100 * random_state(rng, inputs))

@@ -129,14 +129,15 @@ def test_exit_while_daemon_threads_are_in_calls(call):
     """)
 
 
-@pytest.mark.parametrize(("call", "forks"), [("lambda: hrx.copy(x)", 300), ("graph()", 30)])
-def test_a_child_that_is_forked_during_another_threads_call_can_make_it(call, forks):
+@pytest.mark.parametrize(("call", "threads", "forks"), [("lambda: hrx.copy(x)", 4, 150), ("graph()", 1, 5)])
+def test_a_child_that_is_forked_during_another_threads_call_can_make_it(call, threads, forks):
     run_python(f"""
-        keep_calling(call := {call})
+        for _ in range({threads}):
+            keep_calling(call := {call})
         for _ in range({forks}):
-            if (child := os.fork()) == 0:
+            if os.fork() == 0:
                 signal.alarm(60)
                 call()
                 os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
+        assert not any([os.wait()[1] for _ in range({forks})])
     """)

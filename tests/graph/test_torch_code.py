@@ -118,6 +118,9 @@ NUMBERS = {
     "tolist": lambda n: (n + 1).tolist(),
     "a list of tensors": lambda n: [n[0] + 1],
     "a tensor from a list": lambda n: torch.tensor([n[0] + 1]),
+    "an old constructor": lambda n: torch.LongTensor([n[0] + 1]),
+    "where": lambda n: [len(torch.where(torch.arange(9) <= n)[0])],
+    "repeats": lambda n: [len(torch.ones(1).repeat_interleave(n + 1))],
     "a branch": lambda n: [2] if n > 0 else [1],
     "a slice": lambda n: [len(torch.ones(9)[: n[0] + 1])],
     "narrow": lambda n: [len(torch.ones(9).narrow(0, n[0], 1))],
@@ -157,6 +160,7 @@ def scratch_that_is_reused(x):
         (lambda x: torch.add(x, 1, out=torch.empty(8)), rf"add, recorded {HERE}, changed x of node 0"),
         (lambda x: torch.zeros(8).masked_fill_(x > 0, 1), "masked_fill_, .* changed x of node 0"),
         (lambda x: torch.empty(8).double().copy_(x), "copy_, .* changed x of node 0"),
+        (lambda x: (x + 1).resize_(99), rf"add {HERE} computed from x of node 1 .* resized"),
         (scratch_that_is_reused, r"add_, .* changed args\[1\] of torch's add"),
         (lambda x: x.to_sparse().to_dense(), "to_dense, .* took a sparse .* x of node 0"),
     ],
@@ -165,7 +169,7 @@ def test_what_cannot_be_repeated_is_refused(mode, compute, message):
     with mode():
         x = torch.ones(8)
         with pytest.raises(ValueError, match=message):
-            plan_of(lambda _: hrx.copy(compute(x)))
+            plan_of(lambda _: (hrx.copy(compute(x)), hrx.copy(x)))
 
 
 def test_a_computed_input_is_the_callers_unless_it_comes_from_a_recorded_array():
