@@ -1,26 +1,31 @@
 """`hrx.Graph`: records calls instead of running them."""
 
+from __future__ import annotations
+
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from ..dispatch.frameworks import Array, as_kind_of_lead
 from ..dispatch.registry import OPERATIONS
+from .anchors import held_arrays
 from .arrays import poisoned, uploaded
-from .nodes import Call, Foreign, Node
+from .following import followed_steps
+from .nodes import Call, Foreign, Node, call_site
 from .order import Order
 from .plan import GraphPlan
 from .regions import Region, region_of
 from .storages import Storages
 
+if TYPE_CHECKING:
+    from .torch_modes import Switch
+    from .torch_watch import TorchWatch
 
-class Graph:
+
+class Graph(_native.Interception):
     """Inside `with Graph() as graph:`, this thread's hrx calls are recorded and not run.
 
     They return real arrays without contents, to slice, reshape and pass to other recorded calls.
@@ -28,25 +33,17 @@ class Graph:
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._nodes: list[Node] = []
         self._temporaries: list[Region] = []
-        self._recording: ExitStack | None = None
+        self._watch: TorchWatch | None = None
 
-    def __enter__(self) -> Self:
-        if self._recording:
-            raise RuntimeError("this graph is already being recorded")
-        self._recording = ExitStack()
-        if "torch" in sys.modules:
+    def _switches(self) -> Sequence[Switch]:
+        if not self._watch and "torch" in sys.modules:
             from .torch_watch import TorchWatch
 
-            self._recording.enter_context(TorchWatch(self._nodes))
-        self._recording.callback(_native.Dispatcher.intercept, _native.Dispatcher.intercept(self._record))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        recording, self._recording = self._recording, None
-        if recording:
-            recording.close()
+            self._watch = TorchWatch(self._nodes)
+        return self._watch.switches() if self._watch else ()
 
     def temporary(self, array: Array) -> Array:
         """Returns `array`, noting that only the graph needs its contents, as with the calls' results."""
@@ -65,7 +62,7 @@ class Graph:
 
         It must use the arrays that it is given, and fill those of `writes`. One that it updates goes in both.
         """
-        if not self._recording:
+        if not self._active:
             raise RuntimeError("the graph is not being recorded; call foreign inside its `with` block")
         if not callable(function):
             raise TypeError(f"function is {function!r}; a callable is wanted")
@@ -78,7 +75,7 @@ class Graph:
             Foreign(
                 title,
                 (len(self._nodes),),
-                _call_site(),
+                call_site(),
                 read | written,
                 frozenset(written),
                 frozenset(),
@@ -95,7 +92,7 @@ class Graph:
             outputs: The results and temporaries that are to hold their contents after a run.
             inputs: By name, the arrays that a run may replace. Their recorded views follow them.
         """
-        if self._recording:
+        if self._active:
             raise RuntimeError("the graph is still being recorded; compile it after its `with` block")
         if not (inputs is None or (isinstance(inputs, Mapping) and all(isinstance(n, str) for n in inputs))):
             raise TypeError(f"inputs is a {type(inputs).__name__}; a dict from names to arrays is wanted")
@@ -105,8 +102,21 @@ class Graph:
             Call(n.operation, n.arrays, n.options, n.numbers, n.site) if isinstance(n, Call) else n
             for n in self._nodes
         ]
-        storages = Storages(nodes, self._temporaries, list(_regions("outputs", outputs).values()), named)
-        return GraphPlan(Order(nodes, storages), named)
+        kept = _regions("outputs", outputs)
+        if self._watch:
+            nodes[:0] = followed_steps(self._watch.steps, nodes, list(kept.values()), named)
+        held = held_arrays(nodes, kept, named, self._watch)
+        storages = Storages(nodes, self._temporaries, list(kept.values()), named)
+        return GraphPlan(Order(nodes, storages), named, held)
+
+    def _intercept(
+        self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
+    ) -> Any:
+        if not self._watch:
+            return self._record(dispatcher, arguments, options)
+        self._watch.note_as_numbers([array for array in arguments if isinstance(array, list | tuple)])
+        with self._watch.pause():
+            return self._record(dispatcher, arguments, options)
 
     def _record(
         self, dispatcher: _native.Dispatcher, arguments: tuple[Array, ...], options: tuple[Any, ...]
@@ -131,7 +141,7 @@ class Graph:
             self._temporaries.append(arrays[result.name])
             results.append(as_kind_of_lead(array, arguments) if described[0].framework == "dlpack" else array)
         named_options = dict(zip(operation.option_names, copy.deepcopy(options), strict=True))
-        self._nodes.append(Call(operation, arrays, named_options, (len(self._nodes),), _call_site()))
+        self._nodes.append(Call(operation, arrays, named_options, (len(self._nodes),), call_site()))
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -139,10 +149,3 @@ def _regions(name: str, arrays: Sequence[Array]) -> dict[str, Region]:
     if not isinstance(arrays, list | tuple):
         raise TypeError(f"{name} is a {type(arrays).__name__}; a list of arrays is wanted")
     return {f"{name}[{index}]": region_of(f"{name}[{index}]", array) for index, array in enumerate(arrays)}
-
-
-def _call_site() -> str:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("hrx_runtime", "torch"):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
