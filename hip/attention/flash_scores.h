@@ -30,7 +30,7 @@ struct ScoreTile {
     if (p.alibi_slopes.data) {
       for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
         const QueryRow row = work.row(p, Shape::row_of(lane, tile, slot));
-        const float slope = load_float(p.alibi_slopes, row.head);
+        const float slope = load_float(p.alibi_slopes, work.sequence.batch, row.head);
         const int position = work.sequence.position(row.token);
         for_each_in_row(scores[tile], lane, slot, [&](float& score, int column) HRX_INLINE_LAMBDA {
           score = add_alibi(score, slope, position,

@@ -102,7 +102,8 @@ class General {
     float score = dot * p.scale;
     if (p.softcap != 0) score = cap_score(score, p.softcap);
     if (p.alibi_slopes.data) {
-      score = add_alibi(score, load_float(p.alibi_slopes, row.head), sequence.position(row.token), key);
+      const float slope = load_float(p.alibi_slopes, sequence.batch, row.head);
+      score = add_alibi(score, slope, sequence.position(row.token), key);
     }
     if (p.mask.data) {
       with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {

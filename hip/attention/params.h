@@ -48,7 +48,7 @@ struct AttentionParams {
   Tensor<4> gate;          // as out
   Tensor<4> out_q8;        // [batch, token, head, byte]
   Tensor<4> mask;          // [batch, head, query, key]
-  Tensor<1> alibi_slopes;  // [head]
+  Tensor<2> alibi_slopes;  // [batch, head]
   Tensor<1> cu_seqlens_q, cu_seqlens_k;  // [batch + 1]
   Tensor<4> indices;                     // [batch, token, KV head, slot]
   Tensor<3> index_counts;  // [batch, token, KV head], int32, when the indices were listed from the mask

@@ -53,7 +53,7 @@ def attention(
         mask: Broadcasts to `[batch, q_heads, q_len, kv_len]`. Boolean (True is visible) or additive.
         sinks: `[q_heads]`, one more logit in each denominator.
         softcap: If positive, a scaled score becomes `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[q_heads]`; subtracts `slope * abs(p - key)`.
+        alibi_slopes: `[q_heads]` or `[batch, q_heads]`; subtracts `slope * abs(p - key)`.
         gate: Shaped like the result, which is multiplied by `sigmoid(gate)`.
         kv_lens: `[batch]`, read on the device; keys from there on are hidden.
         block_table: `[batch, max_pages]`, with `kv_lens`; `k` and `v` are `[pages, page_size, kv_heads, d]`.

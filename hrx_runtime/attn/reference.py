@@ -64,7 +64,7 @@ def attention_reference(
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     if alibi_slopes is not None:
-        scores = scores - np.asarray(alibi_slopes, np.float64)[:, None, None] * np.abs(offset)
+        scores = scores - np.asarray(alibi_slopes, np.float64)[..., None, None] * np.abs(offset)
     if mask is not None and mask.dtype != bool:
         scores = scores + mask.astype(np.float64)
     if indices is not None:

@@ -163,7 +163,11 @@ def validate_attention(
         raise ValueError(f"v has shape {v.shape}; a head size of at least 1 is wanted")
     rows = scores.row_axes
     check.expect(sinks, FLOAT_TYPES, q_heads=scores.q_heads)
-    check.expect(alibi_slopes, FLOAT_TYPES, q_heads=scores.q_heads)
+    if alibi_slopes and alibi_slopes.rank > 1:
+        slope_rows = 1 if alibi_slopes.shape[0] == 1 else scores.sequences
+        check.expect(alibi_slopes, FLOAT_TYPES, batch=slope_rows, q_heads=scores.q_heads)
+    else:
+        check.expect(alibi_slopes, FLOAT_TYPES, q_heads=scores.q_heads)
     check.expect(
         indices, INTEGER_TYPES, **{name: rows[name] for name in rows if name != "q_heads"}, n_sel=None
     )

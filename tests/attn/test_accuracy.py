@@ -80,6 +80,8 @@ FEATURES = {
     "softcap": lambda rng, shape: {"softcap": 1.5},
     "huge softcap": lambda rng, shape: {"softcap": 1e6},
     "alibi": lambda rng, shape: {"alibi_slopes": 2.0 ** -np.arange(1, 5)},
+    "alibi by sequence": lambda rng, shape: {"alibi_slopes": rng.random(shape[:2]) / 4},
+    "alibi in one row": lambda rng, shape: {"alibi_slopes": rng.random((1, shape[1])) / 4},
     "negative scale": lambda rng, shape: {"scale": -0.2, "causal": True},
     "large and small scores": lambda rng, shape: {"scale": 1.0},
     "zero scale": lambda rng, shape: {"scale": 0.0, "causal": True},

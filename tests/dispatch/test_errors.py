@@ -80,6 +80,7 @@ GUARDS = [
     ("sinks", [0.0] * 4, ["a"] * 4, TypeError, "sinks is a list of <U1"),
     ("sinks", [0.0] * 4, [0, [1, 2], 3, 4], TypeError, "sinks is not a list of real numbers"),
     ("sinks", [0.0] * 4, 0.0, TypeError, "sinks is a float"),
+    ("alibi_slopes", ones(1, 4), ones(7, 4), ValueError, "alibi_slopes has shape"),
     ("alibi_slopes", ones(4), ones(2), ValueError, "alibi_slopes has shape"),
     ("kv_lens", [0, 5], [5], ValueError, r"kv_lens has shape \(1,\); \[batch=2\]"),
     ("kv_lens", [0, 5], [0, 5.0], TypeError, "kv_lens is a list of float64"),
