@@ -15,6 +15,8 @@ with pytest.MonkeyPatch.context() as hidden:
     for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 
+FLOAT32_BOUND = 1e-4
+
 SHARED = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -71,11 +73,25 @@ RELATIVES = {
     "qwen3_5_moe_text": DELTA | EXPERTS | {"shared_expert_intermediate_size": 16},
     "qwen3_moe": WINDOW | EXPERTS | {"use_sliding_window": True},
 }
+STOCK_MIXERS = {
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 2,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "minimax": {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64},
+}
+"""The first layer of each mixes tokens in a way that has no kernel here."""
 
 
 def small_config(family, **changes):
     return transformers.AutoConfig.for_model(
-        family, **SHARED | (FAMILIES | RELATIVES).get(family, {}) | changes
+        family, **SHARED | (FAMILIES | RELATIVES | STOCK_MIXERS).get(family, {}) | changes
     )
 
 
@@ -120,3 +136,8 @@ def stepped_logits(model, tokens, mask, steps, cache=None):
 
 def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
+
+
+def logits_alone(model, tokens, lengths):
+    """Of each text of a packed row, from a call of its own."""
+    return torch.cat([model(text, use_cache=False).logits for text in tokens.split(lengths, 1)], 1)

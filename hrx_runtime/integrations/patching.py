@@ -2,19 +2,30 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, repr=False)
 class Patch:
-    """What `patch` did. It prints as a summary."""
+    """What `patch` did. It prints as a summary.
 
-    model: Any
-    moved: Mapping[str, str]
-    """From a module's name in the model to what now runs on the kernels."""
-    left: Mapping[str, str]
-    """From a module's name to why it still runs stock code."""
+    A layer whose attention has since been set to another backend counts as left.
+    """
+
+    def __init__(self, model: Any, moved: Mapping[str, str], left: Mapping[str, str]) -> None:
+        self.model, self._moved, self._left = model, moved, left
+
+    @property
+    def moved(self) -> Mapping[str, str]:
+        """From a module's name in the model to what now runs on the kernels."""
+        left = self.left
+        return {name: what for name, what in self._moved.items() if name not in left}
+
+    @property
+    def left(self) -> Mapping[str, str]:
+        """From a module's name to why it runs stock code."""
+        from .transformers.layers import departed
+
+        return {**self._left, **departed(self.model)}
 
     def undo(self) -> None:
         """Returns the model to what it was before it was first patched."""

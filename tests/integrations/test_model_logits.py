@@ -5,7 +5,9 @@ import torch
 import transformers
 from model_support import (
     FAMILIES,
+    FLOAT32_BOUND,
     RELATIVES,
+    cache_argument,
     left_padded,
     relative_error,
     small_config,
@@ -13,13 +15,13 @@ from model_support import (
     stepped_logits,
 )
 from torch.nn.functional import kl_div
+from transformers.masking_utils import create_causal_mask
 
 import hrx_runtime as hrx
 from hrx_runtime.cli import DEFAULT_MODELS
 from hrx_runtime.integrations.transformers import latent, masks
 
 STEPS = (1, 3, 1)
-FLOAT32_BOUND = 1e-4
 DELTA_NET_BOUND = 2e-3  # the delta rule's promise for float32, whose prefill is on the matrix units
 
 
@@ -123,22 +125,6 @@ def test_encoders_and_cross_attention(device, family, lengths):
     assert 0 < relative_error(model(tokens, mask, **decoder)[0], expected) < FLOAT32_BOUND
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
-def test_packed_sequences_stay_apart(device, family):
-    model = small_model(family, device)
-    tokens, _ = left_padded([12], device)
-    expected = torch.cat([model(part).logits for part in tokens.split([7, 5], 1)], 1)
-    hrx.patch(model)
-    offsets = torch.tensor([0, 7, 12], device=device)
-    positions = torch.tensor([[*range(7), *range(5)]], device=device)
-    for use_cache in (False, True):
-        packed = {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-        if family != "qwen3_5_text" or not use_cache:  # a cache has one state for each row of the batch
-            assert (
-                relative_error(model(tokens, use_cache=use_cache, **packed).logits, expected) < FLOAT32_BOUND
-            )
-
-
 def test_a_mask_of_the_callers_own_is_all_that_applies(device):
     model = small_model("llama", device)
     tokens, _ = left_padded([9], device)
@@ -146,6 +132,87 @@ def test_a_mask_of_the_callers_own_is_all_that_applies(device):
     expected = model(tokens, attention_mask=mask).logits
     hrx.patch(model)
     assert relative_error(model(tokens, attention_mask=mask).logits, expected) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "granite"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=str)
+def test_a_whole_mask_of_integers_is_refused_before_the_cache_is_written(device, family, dtype):
+    model = small_model(family, device, attention="sdpa")
+    tokens, _ = left_padded([9], device)
+    mask = torch.ones(1, 1, 9, 9, device=device).tril().bool()
+    mask[..., 5:, 2] = False
+    expected = model(tokens, attention_mask=mask).logits
+    hrx.patch(model)
+    cache = transformers.DynamicCache(config=model.config)
+    with pytest.raises(hrx.UnsupportedError, match=rf"{dtype}.*mask\.bool\(\)"):
+        model(tokens, attention_mask=mask.to(dtype), **cache_argument(model, cache))
+    ours = model(tokens, attention_mask=mask, **cache_argument(model, cache)).logits
+    assert relative_error(ours, expected) < FLOAT32_BOUND
+
+
+def test_a_whole_mask_of_integers_is_refused_by_name_too():
+    model = small_model("llama", attention="hrx")
+    with pytest.raises(hrx.UnsupportedError, match="uint8"):
+        model(left_padded([9], "cpu")[0], attention_mask=torch.ones(1, 1, 9, 9, dtype=torch.uint8))
+
+
+def test_each_mask_of_a_dict_brings_its_own_window(device):
+    """The sliding layer is given the full layer's mask."""
+    model = small_model("gemma2", device)
+    tokens, padding = left_padded([14, 9], device)
+
+    def logits():
+        full = create_causal_mask(model.config, torch.empty(2, 14, 0, device=device), padding, None)
+        both = {"full_attention": full, "sliding_attention": full}
+        return model(tokens, attention_mask=both, use_cache=False).logits[padding.bool()]
+
+    expected = logits()
+    hrx.patch(model)
+    assert relative_error(logits(), expected) < FLOAT32_BOUND
+
+
+def test_a_dict_without_masks_is_refused_over_a_static_cache():
+    model = small_model("gemma2", sliding_window=20)
+    tokens, no_masks = left_padded([9], "cpu")[0], {"full_attention": None, "sliding_attention": None}
+    expected = model(tokens).logits
+    hrx.patch(model)
+    assert relative_error(model(tokens, attention_mask=no_masks).logits, expected) < FLOAT32_BOUND
+    cache = transformers.StaticCache(model.config, max_cache_len=12)
+    with pytest.raises(hrx.UnsupportedError, match="how much of the static cache"):
+        model(tokens, attention_mask=no_masks, **cache_argument(model, cache))
+
+
+def test_a_full_static_cache_is_refused():
+    model = hrx.patch(small_model("llama")).model
+    cache = cache_argument(model, transformers.StaticCache(model.config, max_cache_len=9))
+    model(left_padded([9], "cpu")[0], **cache)
+    with pytest.raises(ValueError, match="room for 11 keys"):
+        model(left_padded([2], "cpu")[0], **cache)
+
+
+def step_after_dropping_keys(model, layer, mask=None):
+    """Cache compression leaves the layers with different numbers of keys."""
+    tokens, _ = left_padded([13], model.device)
+    cache = transformers.DynamicCache(config=model.config)
+    model(tokens[:, :12], **cache_argument(model, cache))
+    cache.layers[layer].crop(-2)
+    return model(tokens[:, 12:], attention_mask=mask, **cache_argument(model, cache)).logits
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "opt"])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_each_layer_attends_to_the_keys_that_it_holds(device, family, layer):
+    model = small_model(family, device, attention="sdpa")
+    expected = step_after_dropping_keys(model, layer)
+    hrx.patch(model)
+    assert relative_error(step_after_dropping_keys(model, layer), expected) < FLOAT32_BOUND
+
+
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_padding_is_not_laid_over_a_layer_of_another_length(family):
+    model = hrx.patch(small_model(family)).model
+    with pytest.raises(ValueError, match="Attention 1 has 13 keys, and the mask is for 11"):
+        step_after_dropping_keys(model, 0, mask=torch.tensor([[0] + [1] * 10]))
 
 
 def test_pretrained_llama():
@@ -185,5 +252,11 @@ def test_qwen3_5_with_its_vision_tower(device):
     assert (len(report.moved), report.left) == (3, {})
     assert model.config.text_config is model.model.language_model.config
     assert relative_error(model(tokens, **image).logits, expected) < FLOAT32_BOUND
+    offsets = torch.tensor([0, 3, 8], device=device)  # of the text, and not of the image's patches
+    features = model.model.get_image_features
+    assert torch.equal(
+        features(image["pixel_values"], image["image_grid_thw"], cu_seq_lens_q=offsets).last_hidden_state,
+        features(image["pixel_values"], image["image_grid_thw"]).last_hidden_state,
+    )
     report.undo()
     assert torch.equal(model(tokens, **image).logits, expected)

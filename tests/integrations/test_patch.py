@@ -1,12 +1,25 @@
 """`hrx.patch` as people use it: `generate`, undoing, several models, and what it refuses."""
 
 import copy
+import io
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
 import transformers
-from model_support import FAMILIES, cache_argument, left_padded, relative_error, small_config, small_model
+from model_support import (
+    FAMILIES,
+    STOCK_MIXERS,
+    cache_argument,
+    left_padded,
+    relative_error,
+    small_config,
+    small_model,
+)
 from support import needs_gpu
+from transformers.masking_utils import create_masks_for_generate
 
 import hrx_runtime as hrx
 
@@ -79,15 +92,31 @@ def test_a_step_of_a_patched_model_compiles_whole(device, family, new_tokens):
         )
         return graph
 
+    inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1)[:, -new_tokens:]}
     ours, eager = (
-        step(
-            tokens[:, -new_tokens:], attention_mask=mask, **cache_argument(model, copy.deepcopy(cache))
-        ).logits
+        step(tokens[:, -new_tokens:], **inputs, **cache_argument(model, copy.deepcopy(cache))).logits
         for step in (torch.compile(model, fullgraph=True, backend=note_ops), model)
     )
     assert torch.equal(ours, eager)
     assert "hrx.attention" in ops
     assert ({"hrx.gated_delta_rule", "hrx.causal_conv1d"} <= ops) == (family == "qwen3_5_text")
+
+
+def test_a_mask_that_generate_made_can_enter_a_compiled_model(device):
+    torch.compiler.reset()
+    model = hrx.patch(small_model("gemma2", device)).model
+    tokens, padding = left_padded([18, 7], device)
+
+    def prefill(step):
+        cache = transformers.StaticCache(model.config, max_cache_len=20)
+        mask = create_masks_for_generate(model.config, torch.empty(2, 18, 0, device=device), padding, cache)
+        positions = (padding.cumsum(1) - 1).clamp(min=0)
+        return step(
+            tokens, attention_mask=mask, position_ids=positions, **cache_argument(model, cache)
+        ).logits
+
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert relative_error(prefill(compiled), prefill(model)) < 1e-4
 
 
 @needs_gpu
@@ -109,6 +138,19 @@ def test_the_report_names_each_layer():
         "  moved 1 x Qwen3_5GatedDeltaNet: convolution, delta rule and gated norm\n"
         "  moved 1 x Qwen3_5Attention: attention"
     )
+
+
+@pytest.mark.parametrize("family", STOCK_MIXERS)
+def test_a_layer_that_mixes_tokens_in_stock_code_is_in_the_report(family):
+    report = hrx.patch(small_model(family))
+    (left,), (moved,) = report.left, report.moved
+    assert left.startswith("model.layers.0.")
+    assert moved.startswith("model.layers.1.")
+    assert f"left 1 x {type(report.model.get_submodule(left)).__name__}" in str(report)
+
+
+def test_an_indexer_is_in_the_report():
+    assert list(hrx.patch(small_model("glm_moe_dsa")).left) == ["model.layers.0.self_attn.indexer"]
 
 
 def test_every_part_of_a_delta_net_layer_leaves_stock_code():
@@ -169,22 +211,89 @@ def test_a_copy_is_patched_and_is_undone_alone(family):
     assert torch.equal(logits(model), ours)
 
 
-def test_a_saved_model_is_stock_and_loads_onto_the_kernels_by_name(tmp_path):
-    model = small_model("gpt_oss")
+@each_kind_of_layer
+def test_a_pickled_model_is_patched_and_is_undone_alone(family):
+    model = small_model(family)
     stock = logits(model)
-    hrx.patch(model)
+    torch.save(hrx.patch(model), file := io.BytesIO())
+    file.seek(0)
+    loaded = torch.load(file, weights_only=False)
+    assert torch.equal(logits(loaded.model), logits(model))
+    loaded.undo()
+    assert torch.equal(logits(loaded.model), stock)
+    assert not torch.equal(logits(model), stock)
+    assert not any(module._forward_pre_hooks or module._forward_hooks for module in loaded.model.modules())
+
+
+def test_a_pickled_model_loads_in_a_process_that_has_not_imported_the_library(tmp_path):
+    models = [hrx.patch(small_model(family)).model for family in ("llama", "qwen3_5_text", "deepseek_v3")]
+    call = {"input_ids": left_padded([5], "cpu")[0], "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
+    for index, model in enumerate(models):
+        torch.save((model, call, model(**call).logits), tmp_path / f"{index}.pt")
+    script = """
+import sys, torch
+for path in sys.argv[1:]:
+    model, call, expected = torch.load(path, weights_only=False)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**call).logits, expected)
+"""
+    subprocess.run([sys.executable, "-c", script, *sorted(tmp_path.iterdir())], check=True)
+
+
+@each_kind_of_layer
+def test_save_pretrained_writes_a_stock_model(tmp_path, family):
+    model = small_model(family)
+    model.save_pretrained(tmp_path / "stock")
+    hrx.patch(model).model.save_pretrained(tmp_path / "patched")
+    stock, patched = (
+        {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+        for folder in ("stock", "patched")
+    )
+    assert "model.safetensors" in stock
+    assert patched == stock
+
+
+def test_a_saved_model_loads_onto_the_kernels_by_name(tmp_path):
+    model = hrx.patch(small_model("gpt_oss")).model
     model.save_pretrained(tmp_path)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    assert torch.equal(logits(load(tmp_path)), stock)
-    assert torch.equal(logits(load(tmp_path, attn_implementation="hrx")), logits(model))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="hrx")
+    assert torch.equal(logits(loaded), logits(model))
 
 
 def test_another_backend_may_be_chosen_while_patched():
     model = small_model("deepseek_v3")
     stock = logits(model)
-    hrx.patch(model)
+    report = hrx.patch(model)
     model.set_attn_implementation("eager")
-    assert torch.equal(logits(model), stock)
+    with pytest.warns(UserWarning, match="left the kernels"):
+        assert torch.equal(logits(model), stock)
+    assert not report.moved
+
+
+def test_whisper_says_when_its_timestamps_take_it_off_the_kernels():
+    sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 8}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 32}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=64, begin_suppress_tokens=None, **sizes, **tokens)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.alignment_heads = [[0, 0]]
+    model.generation_config._from_model_config = False
+    report, sound = hrx.patch(model), torch.randn(1, 8, 20)
+
+    def assert_on_the_kernels():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*left the kernels")
+            model.generate(sound, max_new_tokens=3)
+        assert (len(report.moved), report.left) == (3, {})
+
+    assert_on_the_kernels()
+    with pytest.warns(UserWarning, match="left the kernels: its attention was set to 'eager'"):
+        model.generate(sound, max_new_tokens=3, return_token_timestamps=True)
+    assert "left 3 x WhisperAttention: its attention was set to 'eager'" in str(report)
+    assert not report.moved
+    hrx.patch(model)
+    assert_on_the_kernels()
 
 
 @pytest.mark.parametrize("hooked_first", [True, False])
@@ -231,14 +340,14 @@ def test_autocast_reaches_the_matrix_units(device, attention_plans):
 def test_a_long_sliding_prefill_makes_no_square_mask():
     model = small_model("gpt_oss")
     hrx.patch(model)
-    sizes = []
+    given = []
     for layer in model.model.layers:
         layer.register_forward_pre_hook(
-            lambda _, args, kwargs: sizes.append(kwargs["attention_mask"].numel()), with_kwargs=True
+            lambda _, args, kwargs: given.append(kwargs["attention_mask"].padding), with_kwargs=True
         )
     model(*left_padded([30, 9], "cpu"))
     model(*left_padded([30], "cpu"))
-    assert sizes == [60, 60, 0, 0]
+    assert [None if padding is None else padding.shape for padding in given] == [(2, 30), (2, 30), None, None]
 
 
 def test_attention_weights_are_refused():
@@ -251,17 +360,13 @@ def test_attention_weights_are_refused():
             model(tokens, **options)
 
 
-@pytest.mark.parametrize(
-    ("family", "argument", "message"),
-    [("llama", "block_indices", "blocks of keys"), ("qwen3_5_text", "seq_idx", "without cu_seq_lens_q")],
-)
-def test_a_selection_that_cannot_be_followed_is_refused(family, argument, message):
-    model = small_model(family)
+def test_a_selection_of_blocks_is_refused():
+    model = small_model("llama")
     hrx.patch(model)
     tokens, _ = left_padded([4], "cpu")
-    model(tokens, **{argument: None})
-    with pytest.raises(hrx.UnsupportedError, match=message):
-        model(tokens, **{argument: torch.zeros_like(tokens)})
+    model(tokens, block_indices=None)
+    with pytest.raises(hrx.UnsupportedError, match="blocks of keys"):
+        model(tokens, block_indices=torch.zeros_like(tokens))
 
 
 def test_one_set_of_learned_queries_serves_a_whole_batch():

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from ...attn.api import attention
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
 from ..sdpa import autocast, refuse_dropout
-from . import latent, masks
+from . import latent, masks, texts
 
 
 def layer_options(arguments: Mapping[str, Any], causal: bool = True) -> dict[str, Any]:
@@ -25,7 +23,7 @@ def layer_options(arguments: Mapping[str, Any], causal: bool = True) -> dict[str
 
 
 def attention_forward(
-    module: Any, query: Array, key: Array, value: Array, attention_mask: Array | None, **arguments: Any
+    module: Any, query: Array, key: Array, value: Array, attention_mask: Any, **arguments: Any
 ) -> tuple[Array, None]:
     """Takes `[batch, heads, tokens, d]` and returns `[batch, tokens, heads, d]`, with no weights."""
     _refuse_unsupported(module, arguments)
@@ -36,30 +34,34 @@ def attention_forward(
     q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
 
     mask, causal = attention_mask, False
-    if mask is None:
+    if isinstance(mask, masks.CausalMask):
+        keys = mask.keys_in_use(module, k.shape[1])
+        k, v, causal = k[:, :keys], v[:, :keys], True
+        arguments["sliding_window"] = mask.window
+        mask = None if mask.padding is None else mask.padding[:, None, None].to(q.device)
+    elif mask is not None:
+        mask = masks.fit_whole(mask, module, q.shape[1], k.shape[1])
+    else:
         asked = arguments.get("is_causal")
         causal = bool(getattr(module, "is_causal", False) if asked is None else asked)
-    elif masks.is_brief(mask):
-        k, v = k[:, : mask.shape[3]], v[:, : mask.shape[3]]
-        mask, causal = masks.padding_of(mask), True
-    options = layer_options(arguments, causal)
-
+    options = layer_options(arguments, causal) | {"indices": arguments.get("indices")}
     if (bias := arguments.get("position_bias")) is not None:
-        mask = bias if mask is None else _with_bias(mask, bias)
-    if mask is None and (cu_seqlens_q := arguments.get("cu_seq_lens_q")) is not None:
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": arguments["cu_seq_lens_k"]}
+        mask = masks.both(mask, bias)
+
+    if (packed := texts.of_layer(arguments, q)) is not None and not packed.in_mask:
+        packed.taken = True
+        if packed.counted and mask is None and options["indices"] is None and k.shape[:2] == q.shape[:2]:
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+            options["cu_seqlens_q"] = options["cu_seqlens_k"] = packed.offsets.to(q.device)
+        else:
+            mask = masks.both(mask, packed.same_text(k.shape[1]).to(q.device))
     elif q.shape[0] == 1:  # learned queries, which pool each sequence of a batch
         q = q.expand(k.shape[0], -1, -1, -1)
 
-    out = attention(q, k, v, mask=mask, indices=arguments.get("indices"), **options)
+    out = attention(q, k, v, mask=mask, **options)
     if out.ndim == 3:
         out = out.unflatten(0, (query.shape[0], -1))
     return latent.project_values(module, out) if absorbed else out, None
-
-
-def _with_bias(mask: Array, bias: Array) -> Array:
-    return mask + bias if mask.is_floating_point() else bias.where(mask, -torch.inf)
 
 
 def _refuse_unsupported(module: Any, arguments: Mapping[str, Any]) -> None:

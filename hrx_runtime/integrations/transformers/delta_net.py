@@ -8,14 +8,49 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from ...delta.api import causal_conv1d, gated_rms_norm
-from ...dispatch.errors import UnsupportedError
+import torch
+
+from ...delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm
 from ...dispatch.frameworks import Array
-from ..fla import fused_recurrent_gated_delta_rule
+from . import texts
+from .texts import Texts
 
 LAYERS = frozenset(["Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"])
+
+
+class Forward:
+    """Takes the place of a layer's `forward`. It is pickled as the layer alone, and made anew from that."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.function = layer, _on_the_kernels(type(layer).forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forward, (self.layer,)
+
+    def __call__(self, hidden_states: Array, *args: Any, **kwargs: Any) -> Array:
+        packed = texts.of_layer(kwargs, hidden_states)
+        packing = None if packed is None else _Packing(packed)
+        output = self.function(self.layer, hidden_states, *args, packing=packing, **kwargs)
+        cache = texts.cache_among([*args, *kwargs.values()])
+        if packed is not None and packed.in_mask and cache is not None:  # the last text may go on
+            past = cache.layers[self.layer.layer_idx].conv_states[0]
+            past.masked_fill_(~packed.in_last_text(past.shape[2])[:, None].to(past.device), 0)
+        return output
+
+
+@dataclass
+class _Packing:
+    """A layer that keeps the states of draft tokens gives the delta rule its tokens in pieces."""
+
+    texts: Texts
+    done: int = 0
+
+    def next_starts(self, tokens: int) -> Array:
+        self.done += tokens
+        return self.texts.starts[:, self.done - tokens : self.done]
 
 
 def _delta_rule(
@@ -28,28 +63,34 @@ def _delta_rule(
     initial_state: Array | None,
     output_final_state: bool,
     use_qk_l2norm_in_kernel: bool,
-    cu_seqlens: Array | None = None,
+    packing: _Packing | None,
     **model_arguments: Any,
 ) -> tuple[Array, Array | None]:
-    return fused_recurrent_gated_delta_rule(
+    """A text begins by forgetting the state, so a row still has one state, as the cache wants."""
+    if packing is not None:
+        g = g.masked_fill(packing.next_starts(g.shape[1])[..., None].to(g.device), -torch.inf)
+    out, state = gated_delta_rule(
         q,
         k,
         v,
         g,
-        beta=beta,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
+        beta,
+        initial_state=None if initial_state is None else initial_state.float(),
+        l2norm=use_qk_l2norm_in_kernel,
     )
+    return out, state if output_final_state else None
 
 
-def _convolve(x: Array, weight: Array, bias: Array | None, activation: Any, **model_arguments: Any) -> Array:
-    """`x` is `[batch, channels, tokens]`."""
-    cu_seqlens = model_arguments.get("cu_seq_lens_q")
-    if cu_seqlens is None and model_arguments.get("seq_idx") is not None:
-        raise UnsupportedError("seq_idx is given without cu_seq_lens_q, which packed sequences need")
-    return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=cu_seqlens)[0].mT
+def _convolve(
+    x: Array, weight: Array, bias: Array | None, activation: Any, packing: _Packing | None, **_: Any
+) -> Array:
+    """`x` is `[batch, channels, tokens]`. A cache puts earlier inputs in front of each row's new ones."""
+    if packing is None:
+        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+    tokens, offsets = packing.texts.starts.shape[1], packing.texts.offsets.to(x.device)
+    offsets = offsets + (x.shape[2] - tokens) * ((offsets + tokens - 1) // tokens)
+    out, _ = causal_conv1d(x.mT.flatten(0, 1)[None], weight, bias, activation=activation, cu_seqlens=offsets)
+    return out[0].unflatten(0, (len(x), -1)).mT
 
 
 def _convolve_step(x: Array, past: Array, weight: Array, bias: Array | None, activation: Any) -> Array:
@@ -74,7 +115,7 @@ REPLACEMENTS = {
 
 
 @functools.cache
-def patched_forward(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
+def _on_the_kernels(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
     namespace = inspect.unwrap(stock_forward).__globals__ | REPLACEMENTS
     del namespace["__name__"]  # with it, torch.compile would look the names up in the stock module
     if helper := namespace.get("causal_conv1d_forward"):

@@ -1,64 +1,58 @@
 """Moves a model's layers onto the kernels, and back.
 
-What a module had before is kept on that module, so a copy of a patched model can be restored too.
+What a module had before is kept on that module, so a copy of a patched model can be restored too. All that
+is put on a module can be pickled, and loading it imports this package, which registers the attention.
 """
 
 import copy
-import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from ...dispatch.errors import UnsupportedError
-from . import delta_net, latent
+from . import delta_net, latent, reader, survey
 from .name import NAME
 
-STOCK_METHODS = "_hrx_stock_methods"
-STOCK_ATTENTION = "_hrx_stock_attention"
+STOCK = "_hrx_stock"
+
+
+@dataclass
+class Stock:
+    """What undoes the patch of one module."""
+
+    methods: dict[str, Callable[..., Any] | None] = field(default_factory=dict)
+    hooks: list[Any] = field(default_factory=list)
+    config: dict[str, str | None] = field(default_factory=dict)
 
 
 def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Returns `Patch.moved` and `Patch.left`."""
-    if not isinstance(model, torch.nn.Module) or not any(map(_is_pretrained, model.modules())):
+    if not isinstance(model, torch.nn.Module) or not any(
+        isinstance(module, transformers.PreTrainedModel) for module in model.modules()
+    ):
         raise TypeError(f"model is a {type(model).__name__}; a transformers model is wanted")
-    owners = [module for module in model.modules() if _takes_backends(module)]
-    exchangeable_configs = {id(owner.config) for owner in owners}
-    moved, left = {}, {}
-    methods: list[tuple[Any, str, Callable[..., Any]]] = []
-    for name, module in model.named_modules():
-        kind = type(module).__name__
-        if kind in delta_net.LAYERS:
-            moved[name] = f"{kind}: convolution, delta rule and gated norm"
-            methods += [
-                (module, "forward", delta_net.patched_forward(type(module).forward)),
-                (module.norm, "forward", delta_net.norm_forward),
-            ]
-        elif kind.endswith(("DeltaNet", "Indexer")):
-            left[name] = f"{kind}: this class has no replacement"
-        elif not _is_attention(module):
-            continue
-        elif not (
-            _calls_the_interface(module) and id(getattr(module, "config", None)) in exchangeable_configs
-        ):
-            left[name] = f"{kind}: its attention cannot be exchanged"
-        elif kind in latent.LAYERS and latent.can_absorb(module):
-            moved[name] = f"{kind}: attention on the latents"
-            methods.append((module, "expand_kv", latent.keep_latent))
-        else:
-            moved[name] = f"{kind}: attention"
+    layers = survey.find_layers(model)
+    moved, left = (
+        {layer.name: f"{layer.kind}: {layer.detail}" for layer in layers if layer.moves == moves}
+        for moves in (True, False)
+    )
     if not moved:
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no attention or delta net"
         raise UnsupportedError(f"no layer of this {type(model).__name__} can be moved ({reasons})")
 
     restore(model)
     _unshare_configs(model)
-    for module, method, function in methods:
-        _replace_method(module, method, function)
+    for module in dict.fromkeys(layer.module for layer in layers if layer.moves):
+        _move_layer(module)
+    _read_calls(layers)
+    owners = list(filter(survey.takes_backends, model.modules()))
     for owner in owners:
-        setattr(owner, STOCK_ATTENTION, owner.config._attn_implementation)
+        _stock(owner).config["_attn_implementation_internal"] = owner.config._attn_implementation
     for owner in owners:
         owner.config._attn_implementation_internal = NAME  # the public setter also reaches every sub-config
     return moved, left
@@ -66,33 +60,53 @@ def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
 
 def restore(model: Any) -> None:
     for module in model.modules():
-        for method, stock in vars(module).pop(STOCK_METHODS, {}).items():
-            _restore_method(module, method, stock)
-        if STOCK_ATTENTION in vars(module):
-            module.config._attn_implementation_internal = vars(module).pop(STOCK_ATTENTION)
+        stock = vars(module).pop(STOCK, Stock())
+        for method, function in stock.methods.items():
+            _restore_method(module, method, function)
+        for hook in stock.hooks:
+            hook.remove()
+        for name, value in stock.config.items():
+            setattr(module.config, name, value)
 
 
-def _is_pretrained(module: Any) -> bool:
-    return isinstance(module, transformers.PreTrainedModel)
+def departed(model: Any) -> dict[str, str]:
+    """The patched layers whose attention has since been set to another, and why they are left."""
+    return {
+        name: f"{type(module).__name__}: its attention was set to {module.config._attn_implementation!r}"
+        for name, module in model.named_modules()
+        if STOCK in vars(module)
+        and survey.calls_the_interface(module)
+        and module.config._attn_implementation != NAME
+    }
 
 
-def _takes_backends(module: Any) -> bool:
-    """A model that supports none of transformers' fused backends may add terms of its own to the scores."""
-    return (
-        _is_pretrained(module)
-        and module._can_set_attn_implementation()
-        and bool(module._supports_sdpa or module._supports_flash_attn)
-    )
+def _stock(module: Any) -> Stock:
+    stock: Stock = vars(module).setdefault(STOCK, Stock())
+    return stock
 
 
-def _calls_the_interface(module: Any) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
+def _move_layer(module: Any) -> None:
+    stock = _stock(module)
+    if type(module).__name__ in delta_net.LAYERS:
+        _replace_method(module, "forward", delta_net.Forward(module))
+        _replace_method(module.norm, "forward", partial(delta_net.norm_forward, module.norm))
+    if survey.absorbs(module):
+        _replace_method(module, "expand_kv", partial(latent.keep_latent, module))
+    if any(map(survey.is_indexer, module.children())):
+        stock.hooks.append(
+            module.register_forward_pre_hook(reader.before_indexed_attention, with_kwargs=True)
+        )
 
 
-def _is_attention(module: Any) -> bool:
-    """Not a block that only holds one."""
-    named = [type(inner).__name__.endswith("Attention") for inner in module.modules()]
-    return _calls_the_interface(module) or (named[0] and not any(named[1:]))
+def _read_calls(layers: Sequence[survey.Layer]) -> None:
+    owners = dict.fromkeys(layer.owner for layer in layers if layer.moves and layer.owner is not None)
+    for owner in filter(survey.takes_backends, owners):
+        is_wrapper = sum(module in owners for module in owner.modules()) > 1
+        hooks = reader.Reader(owner, [layer for layer in layers if layer.owner is owner], is_wrapper)
+        _stock(owner).hooks += [
+            owner.register_forward_pre_hook(hooks.before, with_kwargs=True),
+            owner.register_forward_hook(hooks.after, with_kwargs=True),
+        ]
 
 
 def _unshare_configs(model: Any) -> None:
@@ -109,10 +123,10 @@ def _slot(module: Any, method: str) -> str:
     return "_old_forward" if method == "forward" and "_old_forward" in vars(module) else method
 
 
-def _replace_method(module: Any, method: str, function: Callable[..., Any]) -> None:
+def _replace_method(module: Any, method: str, replacement: Callable[..., Any]) -> None:
     slot = _slot(module, method)
-    vars(module).setdefault(STOCK_METHODS, {})[method] = vars(module).get(slot)
-    setattr(module, slot, types.MethodType(function, module))
+    _stock(module).methods[method] = vars(module).get(slot)
+    setattr(module, slot, replacement)
 
 
 def _restore_method(module: Any, method: str, stock: Callable[..., Any] | None) -> None:
