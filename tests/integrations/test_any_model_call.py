@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from model_support import FAMILIES, FLOAT32_BOUND, RELATIVES, cache_argument, relative_error, small_model
 from transformers.masking_utils import create_masks_for_generate
@@ -21,8 +21,6 @@ ONE_MASK_FOR_ALL = ("llama", "gpt2", "opt", "deepseek_v3", "qwen3_next", "qwen3_
 """With no window and no indexer, so that a caller can write their mask."""
 MARKS = ("position_ids", "cu_seq_lens", "seq_idx")
 ROOM = 48
-
-each_family = pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES, *WHOLE_MASKED])
 
 
 @pytest.fixture(autouse=True)
@@ -90,10 +88,7 @@ def rows(texts, most_rows=2, most_padding=4):
     return st.lists(row, min_size=1, max_size=most_rows)
 
 
-@each_family
-@settings(max_examples=10)
-@given(data=st.data())
-def test_packed_texts(device, family, data):
+def check_packed_texts(device, family, data):
     stock, patched = stock_and_patched(family, device)
     layout = rows(3, most_rows=1, most_padding=0) if family in SPARSE else rows(3)
     batch = Batch(data.draw(layout.filter(lambda drawn: len(drawn[0][1]) > 1)), device)
@@ -121,10 +116,7 @@ def test_packed_texts(device, family, data):
     batch.assert_each_text_is_as_alone(logits, stock)
 
 
-@each_family
-@settings(max_examples=5)
-@given(data=st.data())
-def test_padded_texts_in_steps(device, family, data):
+def check_padded_texts_in_steps(device, family, data):
     stock, patched = stock_and_patched(family, device)
     drawn = data.draw(rows(1))
     width = 4 + max(left + length for left, (length,) in drawn)
@@ -143,3 +135,17 @@ def test_padded_texts_in_steps(device, family, data):
         logits.append(patched(tokens, **step, **cache_argument(patched, cache)).logits)
         start = end
     batch.assert_each_text_is_as_alone(torch.cat(logits, 1), stock)
+
+
+@pytest.mark.parametrize(("check", "examples"), [(check_packed_texts, 10), (check_padded_texts_in_steps, 5)])
+@pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES, *WHOLE_MASKED])
+def test_each_text_gets_its_logits_alone(device, family, check, examples):
+    """Each family has a seed, and so calls, of its own."""
+
+    @seed(family)
+    @settings(max_examples=examples)
+    @given(st.data())
+    def run(data):
+        check(device, family, data)
+
+    run()

@@ -44,13 +44,13 @@ def attention_forward(
     else:
         asked = arguments.get("is_causal")
         causal = bool(getattr(module, "is_causal", False) if asked is None else asked)
-    options = layer_options(arguments, causal) | {"indices": arguments.get("indices")}
+    options, indices = layer_options(arguments, causal), arguments.get("indices")
     if (bias := arguments.get("position_bias")) is not None:
         mask = masks.both(mask, bias)
 
     if (packed := texts.of_layer(arguments, q)) is not None and not packed.in_mask:
         packed.taken = True
-        if packed.counted and mask is None and options["indices"] is None and k.shape[:2] == q.shape[:2]:
+        if packed.counted and mask is None and indices is None and k.shape[:2] == q.shape[:2]:
             q, k, v = (x.flatten(0, 1) for x in (q, k, v))
             options["cu_seqlens_q"] = options["cu_seqlens_k"] = packed.offsets.to(q.device)
         else:
@@ -58,7 +58,7 @@ def attention_forward(
     elif q.shape[0] == 1:  # learned queries, which pool each sequence of a batch
         q = q.expand(k.shape[0], -1, -1, -1)
 
-    out = attention(q, k, v, mask=mask, **options)
+    out = attention(q, k, v, mask=mask, indices=indices, **options)
     if out.ndim == 3:
         out = out.unflatten(0, (query.shape[0], -1))
     return latent.project_values(module, out) if absorbed else out, None

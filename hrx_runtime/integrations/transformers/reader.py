@@ -140,17 +140,18 @@ class Reader:
 
 def before_indexed_attention(layer: Any, args: Any, kwargs: Arguments) -> tuple[Any, Arguments] | None:
     """An indexer reads `cu_seq_lens_q` or, in older versions of transformers, its layer's whole mask."""
-    packed, mask = kwargs.get(texts.KEYWORD), kwargs.get("attention_mask")
-    if packed is None or not masks.is_whole(mask):
+    packed = kwargs.get(texts.KEYWORD)
+    if packed is None or not masks.is_whole(kwargs.get("attention_mask")):
         return None
-    return args, kwargs | {
-        "attention_mask": masks.both(mask, packed.same_text(mask.shape[3]).to(mask.device))
-    }
+    mask = kwargs["attention_mask"]
+    same_text = packed.same_text(mask.shape[3]).to(mask.device)
+    return args, kwargs | {"attention_mask": masks.both(mask, same_text)}
 
 
 def _first_position(module: Any) -> int:
     """RoBERTa's embeddings, and their copies, count from past the padding token."""
-    return int(module.padding_idx + 1) if hasattr(module, "create_position_ids_from_input_ids") else 0
+    padding = getattr(module, "padding_idx", None)
+    return padding + 1 if padding is not None and hasattr(module, "create_position_ids_from_input_ids") else 0
 
 
 def _parted_by_stock(call: Call, packed: Texts) -> bool:

@@ -40,9 +40,8 @@ def find_layers(model: Any) -> list[Layer]:
             return
         elif calls_the_interface(module) and id(getattr(module, "config", None)) in configs:
             yield Layer(name, module, owner, True, "attention" + " on the latents" * absorbs(module))
-        elif calls_the_interface(module) or _is_innermost(module, _is_named_attention):
+        elif calls_the_interface(module) or _is_innermost(module, _is_attention):
             yield Layer(name, module, owner, False, "its attention cannot be exchanged")
-            return
         elif _mixes_tokens(module):
             yield Layer(name, module, owner, False, "this class has no replacement")
             return
@@ -79,7 +78,9 @@ def _mixes_tokens(module: Any) -> bool:
     if isinstance(module, GradientCheckpointingLayer) or any(map(_is_attention, module.modules())):
         return False
     return (
-        is_indexer(module) or _is_innermost(module, takes_a_cache) or any(map(_runs_along, module.children()))
+        is_indexer(module)
+        or _is_innermost(module, takes_a_cache)
+        or any(map(_runs_along, (module, *module.children())))
     )
 
 
@@ -87,12 +88,8 @@ def _is_innermost(module: Any, test: Callable[[Any], bool]) -> bool:
     return test(module) and sum(map(test, module.modules())) == 1
 
 
-def _is_named_attention(module: Any) -> bool:
-    return type(module).__name__.endswith("Attention")
-
-
 def _is_attention(module: Any) -> bool:
-    return _is_named_attention(module) or calls_the_interface(module)
+    return type(module).__name__.endswith("Attention") or calls_the_interface(module)
 
 
 def takes_a_cache(module: Any) -> bool:
