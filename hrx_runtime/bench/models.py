@@ -111,7 +111,7 @@ def _measure(spec: Model, compiled_peers: bool, eager_tokens: int) -> Iterator[R
     patched.undo()
 
     has_delta_net = "linear_attention" in config.layer_types
-    uses_fla = has_delta_net and importlib.util.find_spec("fla") is not None
+    uses_fla = has_delta_net and all(map(importlib.util.find_spec, ("fla", "triton")))
     for backend in spec.stock_attention:
         if not compiled_peers and (uses_fla or backend == "flex_attention"):
             continue

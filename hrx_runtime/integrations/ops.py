@@ -52,6 +52,7 @@ class _Overload:
     def __init__(self, function: Callable[..., Any], writing: bool) -> None:
         parameters = inspect.signature(function).parameters
         self.function, self.effects = function, EFFECTS[function.__name__]
+        self.written = tuple(self.effects.written)  # before torch 2.11, Dynamo cannot trace the property
         self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         self.types = {
             name: _schema_type(parameter.annotation)
@@ -134,7 +135,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments["initial_state"], arguments["final_state"] = None, arguments["initial_state"]
 
     overloads = getattr(torch.ops.hrx, name)
-    if any(arguments[argument] is not None for argument in op.effects.written):
+    if any(arguments[argument] is not None for argument in op.written):
         overload = overloads.writing
     else:
         op, overload = _PURE[name], overloads.default
