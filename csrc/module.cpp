@@ -1,6 +1,9 @@
 // hrx_runtime._native. hrx_runtime/_native.pyi lists what it holds.
 #include <pybind11/stl.h>
 
+#include <array>
+#include <bit>
+
 #include "attention/params.h"
 #include "dispatcher.h"
 #include "dlpack.h"
@@ -181,10 +184,15 @@ PYBIND11_MODULE(_native, module) {
   hrx::bind_drivers(module);
   hrx::bind_plans(module);
   hrx::bind_replay(module);
-  module.def("attention_split_limit", hrx::attention::split_limit);
+  module.def("attention_split_limit", [](std::array<int, 7> rule, hrx::u32 keys, hrx::u32 rows,
+                                         hrx::u32 groups) {
+    return hrx::attention::split_limit(std::bit_cast<hrx::attention::SplitRule>(rule), keys, rows, groups);
+  });
+  module.def("attention_keys_in_each_split", hrx::attention::keys_in_each_split);
+  module.def("attention_is_thin", hrx::attention::is_thin);
   module.def("attention_row_tiles", hrx::attention::row_tiles);
   module.def("attention_divide",
              [](hrx::u32 n, int inverse, int shift) { return hrx::attention::divide(n, {inverse, shift}); });
-  module.attr("PREFILL_ROWS") = hrx::attention::kPrefillRows;
+  module.attr("SCHEDULE_COLUMNS") = static_cast<int>(hrx::attention::kScheduleColumns);
   module.attr("MERGE_STACKS") = hrx::attention::kMergeStacks;
 }

@@ -31,7 +31,7 @@ def _bench(args: argparse.Namespace) -> bool:
                 f"--suite {args.suite} prints a table of its own, and takes no rows, --json or --chart"
             )
         return runner.run_suite(args.suite, args.memory)
-    return runner.run(runner.select(args.ids), args.json, args.replays, args.chart, args.memory)
+    return runner.run(runner.select(args.ids, args.shared), args.json, args.replays, args.chart, args.memory)
 
 
 def _demo(args: argparse.Namespace) -> bool:
@@ -108,6 +108,11 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="ID",
         help="rows such as P1 D4, or sweep for the shapes beside them (default: the listed rows)",
+    )
+    bench.add_argument(
+        "--shared",
+        action="store_true",
+        help="time every row on the kernels that all cards share, as a Radeon does",
     )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results here")
     bench.add_argument(

@@ -96,7 +96,7 @@ def test_bench_refusals(capsys, monkeypatch, tmp_path):
     assert main(["bench", "p1"]) == 2
     assert "needs a GPU" in capsys.readouterr().err
     assert main(["bench", "Z9"]) == 2
-    assert "no benchmark Z9; choose from P1" in capsys.readouterr().err
+    assert "no benchmark Z9; choose from A1" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["bench", "--json", str(tmp_path / "missing" / "results.json")])
     assert "existing folder" in capsys.readouterr().err

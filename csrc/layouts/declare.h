@@ -31,6 +31,14 @@ template <int Rank>
 void add_field(Layout& layout, const std::string& name, std::size_t offset, const Tensor<Rank>*) {
   layout.fields[name] = {Field::Kind::tensor, offset, sizeof(Tensor<Rank>), Rank, bind_tensor<Rank>};
 }
+// For a member whose own layout has been declared, as `name.field`.
+inline void add_fields_of(Layout& layout, const std::string& name, std::size_t offset,
+                          const std::string& inner) {
+  for (auto [member, field] : layouts().at(inner).fields) {
+    field.offset_bytes += offset;
+    layout.fields[name + "." + member] = field;
+  }
+}
 template <class T, std::size_t Count>
 void add_field(Layout& layout, const std::string& name, std::size_t offset, const T (*)[Count]) {
   for (std::size_t i = 0; i < Count; ++i) {

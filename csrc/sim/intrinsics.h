@@ -110,6 +110,20 @@ inline u16 float_to_float16(float x) { return sim::narrow_float16(x); }
 inline u32 low_halves(u32 first, u32 second) { return (first & 0xffff) | second << 16; }
 inline u32 high_halves(u32 first, u32 second) { return first >> 16 | (second & 0xffff0000); }
 
+inline u32 scale_float16_pair(u32 pair, float factor) {
+  const auto scaled = [&](u16 half) -> u32 { return float_to_float16(float16_to_float(half) * factor); };
+  return scaled(pair) | scaled(pair >> 16) << 16;
+}
+inline u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
+  const auto scaled = [&](int index) -> u32 {
+    return float_to_float16((static_cast<int>(word >> 8 * index & 0xff) - offset) * float16_to_float(scale));
+  };
+  return scaled(first) | scaled(first + 1) << 16;
+}
+inline u32 spread_bytes(u32 word, int first) {
+  return (word >> 8 * first & 0xff) << 8 | (word >> 8 * first & 0xff00) << 16;
+}
+
 template <class Half>
 u32 packed_max(u32 a, u32 b) {
   const auto larger = [](Half x, Half y) { return static_cast<u16>(x < y ? y : x); };

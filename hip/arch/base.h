@@ -64,6 +64,9 @@ struct SourceRow {
   bool live;
 };
 
+// What a TileCopy leaves in a live row's chunks past its last. Any of the row's own may cost less than zeros.
+enum class Padding { zeros, finite };
+
 // Deals Rows x Chunks of 16 bytes to the threads so that 8 neighbouring lanes read one 128-byte line.
 template <int Rows, int Chunks, int Threads>
 struct CopyLayout {

@@ -141,18 +141,4 @@ HRX_DEVICE auto read_in_first_lane(const T& value) {
   return __shfl_sync(kAllLanes, lane_index() == 0 ? value : 0, 0);
 }
 
-// Lane i of each four adjacent lanes ends with what they all held at index i.
-HRX_DEVICE void transpose_in_quads(u32 (&words)[4]) {
-  const auto exchange = [](u32& low, u32& high, int mask) HRX_INLINE_LAMBDA {
-    const bool upper = lane_index() & mask;
-    const u32 received = __shfl_xor_sync(kAllLanes, upper ? low : high, mask);
-    low = upper ? received : low;
-    high = upper ? high : received;
-  };
-  exchange(words[0], words[1], 1);
-  exchange(words[2], words[3], 1);
-  exchange(words[0], words[2], 2);
-  exchange(words[1], words[3], 2);
-}
-
 }  // namespace hrx

@@ -29,6 +29,30 @@ HRX_DEVICE float row_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+// Lane i of each four adjacent lanes ends with what they all held at index i.
+HRX_DEVICE void transpose_in_quads(u32 (&words)[4]) {
+  const auto exchange = [](u32& low, u32& high, int mask) HRX_INLINE_LAMBDA {
+    const bool upper = lane_index() & mask;
+    const u32 received = __shfl_xor_sync(kAllLanes, upper ? low : high, mask);
+    low = upper ? received : low;
+    high = upper ? high : received;
+  };
+  exchange(words[0], words[1], 1);
+  exchange(words[2], words[3], 1);
+  exchange(words[0], words[2], 2);
+  exchange(words[1], words[3], 2);
+}
+
+// A lane's 8 packed values of one row, out of kRowSlots accumulators, become the 8 adjacent ones from
+// run_column.
+HRX_DEVICE void gather_run(u32 (&words)[4]) { transpose_in_quads(words); }
+HRX_DEVICE int run_column(int lane) { return lane % 4 * kChunkSize; }
+
+template <class T>
+HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
+  return pack_pair<T>(first, second);
+}
+
 // Narrows a result into the left operand of the next product.
 template <class T>
 HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
@@ -109,7 +133,7 @@ struct TileCopy {
   static_assert(Layout::kRowStep % 8 == 0, "all of a thread's rows must share one swizzle");
 
   // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
-  template <class Source>
+  template <Padding = Padding::zeros, class Source>
   HRX_DEVICE void start(Tile& tile, const Source& source, int live_chunks) {
     const u32 first = shared_address(&tile.chunk(Layout::first_row(), Layout::first_chunk()));
     HRX_UNROLL
@@ -122,7 +146,7 @@ struct TileCopy {
         if (!Layout::in_tile(chunk)) continue;
         copy_async(first + (pass * Layout::kRowStep * Tile::kChunks + ahead) * kChunkBytes,
                    row.address + Layout::first_chunk() * kChunkBytes + ahead * kChunkBytes,
-                   row.live && (live_chunks == Tile::kChunks || chunk < live_chunks));
+                   row.live && chunk < live_chunks);
       }
     }
   }

@@ -14,9 +14,6 @@ namespace hrx {
 
 constexpr int kRowSlots = 1;
 
-// A load that only some lanes make costs a branch.
-constexpr bool kPredicatedLoads = false;
-
 // Kernels of one stream never overlap here.
 HRX_DEVICE void allow_next_kernel() {}
 HRX_DEVICE void wait_for_previous_kernel() {}
@@ -44,6 +41,24 @@ HRX_DEVICE u32 pack_pair(float first, float second) {
   }
 }
 
+template <class T>
+HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
+  if constexpr (T::dtype == DType::float16) return pack_pair<T>(first, second);
+  return float_to_bfloat16(first) | u32{float_to_bfloat16(second)} << 16;
+}
+
+// For a power of two that leaves both values exact. They may be subnormal.
+template <class T>
+HRX_DEVICE u32 scale_pair(u32 pair, float factor) {
+  if constexpr (T::dtype == DType::float16) return scale_float16_pair(pair, factor);
+  return high_halves(bit_cast<u32>(bit_cast<float>(pair << 16) * factor),
+                     bit_cast<u32>(bit_cast<float>(pair & 0xffff0000) * factor));
+}
+
+// A lane's 8 values of one row are adjacent already.
+HRX_DEVICE void gather_run(u32 (&)[4]) {}
+HRX_DEVICE int run_column(int lane) { return accumulator_column(lane, 0); }
+
 // One byte of a word as a float, plus kByteBias. It is one instruction on every target.
 constexpr float kByteBias = 0;
 HRX_DEVICE float biased_byte(u32 word, int index) { return static_cast<float>(word >> 8 * index & 0xff); }
@@ -54,6 +69,9 @@ constexpr int kLooseWords = 4;
 template <int Words>
 HRX_DEVICE void start_loose_load(u32* held, const char* address) {
   load_unaligned<Words>(held, address);
+}
+HRX_DEVICE void start_likely_aligned_load(u32* held, const char* address) {
+  start_loose_load<4>(held, address);
 }
 HRX_DEVICE u32 loose_word(const u32* held, int index) { return held[index]; }
 

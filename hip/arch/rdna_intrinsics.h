@@ -136,6 +136,25 @@ HRX_DEVICE u16 float_to_float16(float x) { return bit_cast<u16>(static_cast<_Flo
 HRX_DEVICE u32 low_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x05040100); }
 HRX_DEVICE u32 high_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
 
+HRX_DEVICE u32 scale_float16_pair(u32 pair, float factor) {
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  return bit_cast<u32>(bit_cast<Pair>(pair) * static_cast<_Float16>(factor));
+}
+
+// Bytes `first` and `first + 1` of a word, less `offset`, times the float16 `scale`, rounded once.
+// A byte in the low end of 1024.0 adds its value.
+HRX_DEVICE u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  const Pair biased =
+      bit_cast<Pair>(__builtin_amdgcn_perm(0x64646464, word, 0x04010400 + first * 0x00010001));
+  return bit_cast<u32>((biased - static_cast<_Float16>(1024 + offset)) * bit_cast<_Float16>(scale));
+}
+
+// Bytes `first` and `first + 1` of a word, each as the high byte of a half.
+HRX_DEVICE u32 spread_bytes(u32 word, int first) {
+  return __builtin_amdgcn_perm(word, word, 0x010c000c + first * 0x01000100);
+}
+
 // The greater of each 16-bit half, compared as `Half`.
 template <class Half>
 HRX_DEVICE u32 packed_max(u32 a, u32 b) {

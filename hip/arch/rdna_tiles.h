@@ -82,11 +82,15 @@ struct TileCopy {
   RegisterStage<Tile, Threads, Chunk> stage;
 
   // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
-  template <class Source>
+  template <Padding Pad = Padding::zeros, class Source>
   HRX_DEVICE void start(Tile&, const Source& source, int live_chunks) {
-    stage.start(source, live_chunks, [](Chunk& held, const char* row, int chunk) HRX_INLINE_LAMBDA {
-      copy_chunk(held, load_whole(*reinterpret_cast<const Chunk*>(row + chunk * kChunkBytes)));
-    });
+    // A load that only some lanes make costs a branch, so with finite padding they repeat the last chunk.
+    constexpr bool kRepeats = Pad == Padding::finite;
+    stage.start(source, kRepeats ? Tile::kChunks : live_chunks,
+                [&](Chunk& held, const char* row, u32 chunk) HRX_INLINE_LAMBDA {
+                  if (kRepeats) chunk = lesser<u32>(chunk, live_chunks - 1);
+                  copy_chunk(held, load_whole(*reinterpret_cast<const Chunk*>(row + chunk * kChunkBytes)));
+                });
   }
 
   HRX_DEVICE void finish(Tile& tile) const {

@@ -23,6 +23,12 @@ HRX_DEVICE float widen_fp8(u32 byte) {
   return float16_to_float(as_float16) * 256;
 }
 
+// A block format's levels as unsigned bytes, which are then too high by level_offset.
+HRX_DEVICE u32 unsigned_levels(CacheFormat format, int run, u32 word) {
+  return format == CacheFormat::q8_0 ? word ^ 0x80808080 : word >> run / 2 % 2 * 4 & 0x0f0f0f0f;
+}
+HRX_DEVICE int level_offset(CacheFormat format) { return format == CacheFormat::q8_0 ? 128 : 8; }
+
 // `words` holds the run's 8 bytes.
 HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&words)[2], u16 scale_bits) {
   Run values;
@@ -31,15 +37,50 @@ HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&words)[2], u1
     for (int i = 0; i < kChunkSize; ++i) values.value[i] = widen_fp8(words[i / 4] >> i % 4 * 8);
     return values;
   }
-  // Levels become unsigned bytes; the fused multiply-add takes their offset off exactly.
-  const bool q8 = format == CacheFormat::q8_0;
-  const float scale = float16_to_float(scale_bits), offset = -scale * (kByteBias + (q8 ? 128 : 8));
+  // The fused multiply-add takes the offset off exactly.
+  const float scale = float16_to_float(scale_bits), offset = -scale * (kByteBias + level_offset(format));
   HRX_UNROLL
   for (int i = 0; i < kChunkSize; ++i) {
-    const u32 levels = q8 ? words[i / 4] ^ 0x80808080 : words[i / 4] >> run / 2 % 2 * 4 & 0x0f0f0f0f;
-    values.value[i] = fused(biased_byte(levels, i % 4), scale, offset);
+    values.value[i] = fused(biased_byte(unsigned_levels(format, run, words[i / 4]), i % 4), scale, offset);
   }
   return values;
+}
+
+// The same, narrowed.
+template <class Element>
+HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const u32 (&words)[2], u16 scale_bits) {
+  constexpr bool kFloat16 = Element::dtype == DType::float16;
+  // fp8's bits need only be moved to the low end of a wider exponent, unless one of them is a NaN.
+  if (format == CacheFormat::fp8 &&
+      !HRX_RARELY((((words[0] & 0x7f7f7f7f) + 0x01010101) | ((words[1] & 0x7f7f7f7f) + 0x01010101)) &
+                  0x80808080)) {
+    constexpr int kShift = kFloat16 ? 1 : 4;
+    HRX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const u32 bytes = spread_bytes(words[i / 2], i % 2 * 2);
+      to.word[i] = scale_pair<Element>((bytes & 0x80008000) | (bytes & 0x7f007f00) >> kShift,
+                                       kFloat16 ? 0x1p8f : 0x1p120f);
+    }
+    return;
+  }
+  if (!kFloat16 || format == CacheFormat::fp8) {
+    const Run values = dequantize(format, run, words, scale_bits);
+    HRX_UNROLL
+    for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
+    return;
+  }
+  HRX_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    to.word[i] = scale_bytes_to_float16(unsigned_levels(format, run, words[i / 2]), i % 2 * 2,
+                                        level_offset(format), scale_bits);
+  }
+  // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.
+  if (HRX_RARELY(magnitude(float16_to_float(scale_bits)) > 65504 / 128)) {
+    HRX_SIDE_PATH("large scales");
+    HRX_UNROLL
+    for (u32& pair : to.word)
+      pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
+  }
 }
 
 // For any strides; channels past the row read as 0.

@@ -6,9 +6,11 @@
 
 namespace hrx::attention {
 
+HRX_DEVICE float largest_finite(DType dtype) { return dtype == DType::float16 ? 65504.f : 3.3895314e38f; }
+
 // Weights are rounded to 16 bits, so a mean of values at the limit of float16 can pass it by a hair.
 HRX_DEVICE float keep_representable(float x, DType dtype) {
-  const float limit = dtype == DType::float16 ? 65504.f : 3.3895314e38f;
+  const float limit = largest_finite(dtype);
   const bool barely_past = magnitude(x) > limit && magnitude(x) - limit < limit / 256;
   return barely_past && dtype != DType::float32 ? (x < 0 ? -limit : limit) : x;
 }

@@ -1,8 +1,10 @@
-// Hands a workgroup's results to the epilogue. They pass through LDS, where the waves that shared a
-// tile's keys are merged and the accumulators' lane layout becomes runs of adjacent channels.
+// Hands a workgroup's results to the epilogue. They pass through LDS, where the waves that shared a tile's
+// keys are merged and the accumulators' lane layout becomes runs of adjacent channels. A plain result of
+// waves that share no keys goes straight from their registers, with the same bits.
 #pragma once
 
 #include "attention/epilogue.h"
+#include "attention/flash_shape.h"
 #include "attention/flash_softmax.h"
 
 namespace hrx::attention {
@@ -18,16 +20,17 @@ struct FlashOutput {
   float factors[Shape::kKeyWaves][Shape::kRows];
   QueryRow rows[Shape::kRows];
 
-  HRX_DEVICE void write(const AttentionParams& p, const Work& work, const OnlineSoftmax<Shape>& softmax) {
-    for_each_row<Shape>([&](int tile, int slot) HRX_INLINE_LAMBDA {
-      const SoftmaxState state = softmax.state(tile, slot);
-      if (Shape::channel_wave() == 0 && accumulator_column(lane_index(), 0) == 0) {
-        states[Shape::key_wave()][Shape::row_of(lane_index(), tile, slot)] = state;
-      }
-    });
+  HRX_DEVICE void write(const AttentionParams& p, const Work& work, OnlineSoftmax<Shape>& softmax) {
+    if (Shape::kKeyWaves == 1 && p.plain_out && work.split < 0) return write_plain(p, work, softmax);
+    HRX_UNROLL
+    for (int row = 0; row < Rows::kRows; ++row) {
+      const SoftmaxState state = softmax.state(row);
+      if (leads_row()) states[Shape::key_wave()][group_row(row)] = state;
+    }
+    const int launch_channel = Shape::first_launch_channel(p);
+    const int channels = lesser(p.out.extent[kChannel] - launch_channel, Shape::kValueDim);
     HRX_NO_UNROLL
-    for (int first_channel = 0; first_channel < greater(p.out.extent[kChannel], 1);
-         first_channel += kPassChannels) {
+    for (int first_channel = 0; first_channel < greater(channels, 1); first_channel += kPassChannels) {
       if (first_channel > 0) barrier();
       deposit(softmax, first_channel);
       barrier();
@@ -39,13 +42,59 @@ struct FlashOutput {
       HRX_NO_UNROLL
       for (int item = thread_index(); item - lane_index() < work.rows * kPassRuns; item += Shape::kThreads) {
         const int row = lesser(item / kPassRuns, work.rows - 1), in_pass = item % kPassRuns * kChunkSize;
-        const bool stores = item / kPassRuns == row && first_channel + in_pass < p.out.extent[kChannel];
-        emit_run(p, work, rows[row], first_channel + in_pass, merged_run(row, in_pass), stores);
+        const bool stores = item / kPassRuns == row && first_channel + in_pass < channels;
+        emit_run(p, work, rows[row], launch_channel + first_channel + in_pass, merged_run(row, in_pass),
+                 stores);
       }
     }
   }
 
  private:
+  using Element = typename Shape::Element;
+  using Rows = typename Shape::Values::Rows;
+  static constexpr int kLaneRuns = (Shape::kChannelTiles + kRowSlots - 1) / kRowSlots;  // of one row
+
+  static HRX_DEVICE int group_row(int row) { return Shape::first_row() + Rows::wave_row(lane_index(), row); }
+  static HRX_DEVICE bool leads_row() {
+    return Shape::channel_wave() == 0 && accumulator_column(lane_index(), 0) == 0;
+  }
+
+  static HRX_DEVICE void write_plain(const AttentionParams& p, const Work& work,
+                                     OnlineSoftmax<Shape>& softmax) {
+    if (Shape::first_row() >= work.rows) return;
+    const int channel = Shape::first_launch_channel(p) + Shape::first_channel() + run_column(lane_index());
+    HRX_UNROLL
+    for (int row = 0; row < Rows::kRows; ++row) {
+      const bool stores = group_row(row) < work.rows;
+      const QueryRow query = work.row(p, group_row(row));
+      const SoftmaxState state = softmax.state(row);
+      const float factor = softmax.share_of_values(state, state) *
+                           emit_state<false>(p, work, query, state, stores && leads_row());
+      float results[kLaneRuns * kChunkSize] = {}, largest = 0;
+      int count = 0;
+      softmax.values.each_in_row(row, 0, [&](float value, int) HRX_INLINE_LAMBDA {
+        results[count] = fused(value * factor, p.v_scale, 0);
+        largest = max_number(largest, magnitude(results[count++]));
+      });
+      if (HRX_RARELY(factor == 0 || largest > largest_finite(Element::dtype))) {
+        HRX_UNROLL
+        for (float& x : results) x = factor == 0 ? 0 : keep_representable(x, Element::dtype);
+      }
+      char* out = work.sequence.locate_row(p.out, query) + channel * sizeof(u16);
+      HRX_UNROLL
+      for (int run = 0; run < kLaneRuns; ++run) {
+        Chunk chunk;
+        HRX_UNROLL
+        for (int i = 0; i < 4; ++i)
+          chunk.word[i] = pack_pair_to_even<Element>(results[8 * run + 2 * i], results[8 * run + 2 * i + 1]);
+        gather_run(chunk.word);
+        const int ahead = run * kRowSlots * kTileSize;
+        if (stores && channel + ahead < p.out.extent[kChannel])
+          store_whole(at<Chunk>(out + ahead * sizeof(u16)), chunk);
+      }
+    }
+  }
+
   HRX_DEVICE void merge_states(const AttentionParams& p, const Work& work, int row) {
     SoftmaxState whole = states[0][row];
     HRX_UNROLL
@@ -72,7 +121,7 @@ struct FlashOutput {
       for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
         HRX_UNROLL
         for (int e = 0; e < Accumulator::kElements; ++e) {
-          values[Shape::key_wave()][Shape::row_of(lane, tile, row_slot(e))]
+          values[Shape::key_wave()][group_row(tile * kRowSlots + row_slot(e))]
                 [channel % kPassChannels + accumulator_column(lane, e)] =
                     softmax.values[tile][column].value[e];
         }

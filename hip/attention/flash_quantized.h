@@ -30,29 +30,32 @@ class QuantizedCopy {
         }
       });
     };
-    if (format == CacheFormat::plain || live_chunks % 2 != 0) {
-      HRX_SIDE_PATH("other formats");
-      // Only plain and fp8 rows can end on half of a lane's share.
-      for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
-        const bool both = run + 1 < live_chunks;
-        if (format == CacheFormat::plain) {
-          load_plain(held, row, run);
-          if (both) load_plain(held + 4, row, run + 1);
-        } else if (both) {
-          start_loose_load<4>(held, row + run * kChunkSize);
-        } else {
-          start_loose_load<2>(held, row + run * kChunkSize);
-        }
-      });
-    } else {
+    if (format == CacheFormat::q8_0 || format == CacheFormat::q4_0) {
       for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
         const RunPlace place = place_run(format, run);
         start_loose_load<4>(held, row + place.first_byte);
-        if (format != CacheFormat::fp8) {
-          held[kScaleWord] = load_whole(*reinterpret_cast<const u16*>(row + place.scale_byte));
-        }
+        held[kScaleWord] = load_whole(*reinterpret_cast<const u16*>(row + place.scale_byte));
       });
+      return;
     }
+    HRX_SIDE_PATH("other formats");
+    if (format == CacheFormat::fp8 && live_chunks % 2 == 0) {
+      for_each_live([&](Held& held, const char* row, int run)
+                        HRX_INLINE_LAMBDA { start_likely_aligned_load(held, row + run * kChunkSize); });
+      return;
+    }
+    // Only plain and fp8 rows can end on half of a lane's share.
+    for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
+      const bool both = run + 1 < live_chunks;
+      if (format == CacheFormat::plain) {
+        load_plain(held, row, run);
+        if (both) load_plain(held + 4, row, run + 1);
+      } else if (both) {
+        start_loose_load<4>(held, row + run * kChunkSize);
+      } else {
+        start_loose_load<2>(held, row + run * kChunkSize);
+      }
+    });
   }
 
   HRX_DEVICE void finish(Tile& tile, int format_number) const {
@@ -126,19 +129,7 @@ class QuantizedCopy {
     } else {
       const u32 words[] = {either(odd, loose_word(held, 0), loose_word(held, 2)),
                            either(odd, loose_word(held, 1), loose_word(held, 3))};
-      const Run values = dequantize(Format, run, words, held[kScaleWord]);
-      HRX_UNROLL
-      for (int i = 0; i < 4; ++i)
-        to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
-      // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.
-      if constexpr (Element::dtype == DType::float16 && Format != CacheFormat::fp8) {
-        if (HRX_RARELY(magnitude(float16_to_float(held[kScaleWord])) > 65504 / 128)) {
-          HRX_SIDE_PATH("large scales");
-          HRX_UNROLL
-          for (u32& pair : to.word)
-            pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
-        }
-      }
+      dequantize_to<Element>(to, Format, run, words, held[kScaleWord]);
     }
   }
 

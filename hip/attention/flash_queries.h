@@ -1,4 +1,4 @@
-// Brings a workgroup's queries into LDS.
+// A workgroup's queries, as the left operands of its waves: from registers, or else from LDS.
 #pragma once
 
 #include "attention/flash_shape.h"
@@ -7,10 +7,46 @@
 namespace hrx::attention {
 
 template <class Shape>
-struct QueryStage {
-  using Tile = RowTile<Shape::kRows, Shape::kHeadDim>;
+class Queries {
+  using Tile = RowTile<Shape::kRows, Shape::kKeyColumns>;
+  using Held = OperandTile<typename Shape::Element, Shape::kRowTiles, Shape::kDepthTiles>;
 
-  // The tile is ready after the next publish_copies(). `row_scales` is written for float32 queries only.
+ public:
+  // LDS that is free again once the constructor returns, and LDS that is not.
+  using Passing = Optional<Shape::kQueryInRegisters, Tile>;
+  struct Resident {
+    Optional<!Shape::kQueryInRegisters, Tile> tile;
+    float row_scales[Shape::kRows];  // for float32 queries
+  };
+
+  // They are ready after the next publish_copies().
+  HRX_DEVICE Queries(const AttentionParams& p, const Work& work, Passing& passing, Resident& resident)
+      : resident_(resident) {
+    if constexpr (Shape::kQueryInRegisters) {
+      load(p, work, passing.value, resident.row_scales);
+      publish_copies();
+      held_.value = Held::of([&](int row_tile, int step)
+                                 HRX_INLINE_LAMBDA { return read(passing.value, row_tile, step); });
+      barrier();
+    } else {
+      load(p, work, resident.tile.value, resident.row_scales);
+    }
+  }
+
+  HRX_DEVICE Operand operator()(int row_tile, int step) const {
+    if constexpr (Shape::kQueryInRegisters) {
+      return held_.value(row_tile, step);
+    } else {
+      return read(resident_.tile.value, row_tile, step);
+    }
+  }
+
+ private:
+  static HRX_DEVICE Operand read(const Tile& tile, int row_tile, int step) {
+    return tile.left_operand(Shape::first_row() + row_tile * kTileSize,
+                             Shape::first_depth() + step * kTileSize);
+  }
+
   static HRX_DEVICE void load(const AttentionParams& p, const Work& work, Tile& tile, float* row_scales) {
     const auto locate_row = [&](int index, int ahead) HRX_INLINE_LAMBDA {
       const QueryRow row = work.row(p, index + ahead);
@@ -26,12 +62,11 @@ struct QueryStage {
     }
   }
 
- private:
   // Each row is scaled by a power of two that brings its largest element near 1, so that narrowing can
   // neither overflow nor flush it; the scores take the inverse.
   template <class Source>
   static HRX_DEVICE void narrow_rows(const Source& source, int live_chunks, Tile& tile, float* row_scales) {
-    constexpr int kLanes = 8, kRuns = Shape::kHeadDim / kChunkSize / kLanes;
+    constexpr int kLanes = 8, kRuns = Tile::kChunks / kLanes;
     const int first_chunk = thread_index() % kLanes;
     HRX_NO_UNROLL
     for (int row = thread_index() / kLanes; row < Shape::kRows; row += Shape::kThreads / kLanes) {
@@ -54,6 +89,9 @@ struct QueryStage {
       if (first_chunk == 0) row_scales[row] = power_of_two(exponent);
     }
   }
+
+  const Resident& resident_;
+  Optional<Shape::kQueryInRegisters, Held> held_;
 };
 
 }  // namespace hrx::attention

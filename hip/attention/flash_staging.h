@@ -1,4 +1,5 @@
-// Brings K and V tiles into LDS: from adjacent or scattered rows, as they are or out of a quantised format.
+// Brings K and V into LDS tile by tile: from adjacent or scattered rows, as they are or out of a quantised
+// format.
 #pragma once
 
 #include "attention/flash_quantized.h"
@@ -13,7 +14,7 @@ struct CacheCopy {
 
   template <class Source>
   HRX_DEVICE void start(Tile& tile, int, const Source& source, int live_chunks) {
-    copy.start(tile, source, live_chunks);
+    copy.template start<Padding::finite>(tile, source, greater(live_chunks, 1));
   }
   HRX_DEVICE void finish(Tile& tile, int) const { copy.finish(tile); }
 };
@@ -23,123 +24,136 @@ struct CacheCopy<Tile, Shape, Values, true> : QuantizedCopy<Tile, Shape, Values>
 
 template <class Shape, bool ValuesInKeys = Shape::kValuesInKeys>
 struct KeyValueTiles {
-  RowTile<Shape::kKeys, Shape::kHeadDim> k;
-  ColumnTile<Shape::kKeys, Shape::kValueDim> v;
+  RowTile<Shape::kKeys, Shape::kKeyColumns> k;
+  ColumnTile<Shape::kKeys, Shape::kValueColumns> v;
 
   HRX_DEVICE const auto& values() const { return v; }
 };
 
 template <class Shape>
 struct KeyValueTiles<Shape, true> {
-  DualTile<Shape::kKeys, Shape::kHeadDim, Shape::kValueDim> k;
+  DualTile<Shape::kKeys, Shape::kKeyColumns, Shape::kValueColumns> k;
 
   HRX_DEVICE const auto& values() const { return k.columns(); }
 };
 
 template <class Shape>
-class KeyValueStage {
- public:
+class KeyStream {
   using Tiles = KeyValueTiles<Shape>;
+  using Walk = KeyWalk<Shape::kKeys, Shape::kThreads>;
+  static constexpr bool kTakesPieces = !Shape::kQuantized && !Shape::kTakesLists;  // of a repacked cache
 
-  HRX_DEVICE KeyValueStage(const AttentionParams& p, const Work& work)
-      : k_head_(locate(p.k, 0, 0, work.kv_head)),
-        v_head_(locate(p.v, 0, 0, work.kv_head)),
-        first_key_{work.sequence.batch, work.sequence.kv_start} {}
+ public:
+  using Buffers = Tiles[Shape::kStages];
 
-  // When `Scanned`, `places` says where the tile's keys lie; otherwise they are adjacent.
-  template <bool Scanned>
-  HRX_DEVICE void start(const AttentionParams& p, const KeyTile& tile, const KeyPlace* places, Tiles& tiles) {
-    const int k_chunks = p.q.extent[kChannel] / kChunkSize, v_chunks = p.out.extent[kChannel] / kChunkSize;
-    if (!Shape::kQuantized && tile.live == kAllLive && k_chunks == kKeyChunks && v_chunks == kValueChunks) {
-      start_rows<Scanned, true>(p, tile, places, tiles, kKeyChunks, kValueChunks);
-    } else {
-      start_rows<Scanned, false>(p, tile, places, tiles, k_chunks, v_chunks);
-    }
-  }
+  HRX_DEVICE KeyStream(const AttentionParams& p, const Work& work, Buffers& buffers, KeyScan& scan)
+      : p_(p), work_(work), buffers_(buffers), scan_(scan) {}
 
-  // Whether tiles that are all live may go through start_whole().
-  static HRX_DEVICE bool has_whole_rows(const AttentionParams& p) {
-    return !given(p.block_table) && !given(p.indices) && has_full_width(p);
-  }
-
-  // For adjacent keys. It tests nothing, and clears nothing.
-  HRX_DEVICE void start_whole(const AttentionParams& p, const KeyTile& tile, Tiles& tiles) {
-    start_rows<false, true>(p, tile, nullptr, tiles, kKeyChunks, kValueChunks);
-  }
-
-  // For any tile. It works from `work` alone, so that a loop keeps nothing in registers for it.
-  HRX_DEVICE void start_any(const AttentionParams& p, const Work& work, const KeyTile& tile, bool adjacent,
-                            const KeyPlace* places, Tiles& tiles) {
-    const auto start_with = [&](const auto& place_of, u64 live, int k_chunks,
-                                int v_chunks) HRX_INLINE_LAMBDA {
-      const auto rows = [&](const Tensor<4>& cache) HRX_INLINE_LAMBDA {
-        const char* head = locate(cache, 0, 0, static_cast<u32>(pinned_uniform(work.kv_head)));
-        return [&, head](int thread_row, int ahead) HRX_INLINE_LAMBDA {
-          const u32 row = pinned(thread_row) + ahead;
-          const KeyPlace place = place_of(row);
-          return SourceRow{head + static_cast<u32>(place.page_or_batch) * cache.stride_bytes[kBatch] +
-                               static_cast<u32>(place.token) * cache.stride_bytes[kToken],
-                           live == ~u64{0} || (live >> row & 1)};
-        };
-      };
-      k_copy_.start(tiles.k, p.k_format, rows(p.k), k_chunks);
-      if constexpr (!Shape::kValuesInKeys) v_copy_.start(tiles.v, p.v_format, rows(p.v), v_chunks);
-    };
-    const auto scanned = [&](u32 row) HRX_INLINE_LAMBDA { return load_whole(places[row]); };
-    if (!Shape::kQuantized && tile.live == kAllLive && has_full_width(p)) {
-      // Such a tile of adjacent keys has gone through start_whole().
-      start_with(scanned, ~u64{0}, kKeyChunks, kValueChunks);
-      schedule_boundary();
-    } else {
-      const auto either = [&](u32 row) HRX_INLINE_LAMBDA {
-        const KeyPlace found = scanned(row);
-        const int token = work.sequence.kv_start + tile.first_slot + row;
-        return KeyPlace{adjacent ? work.sequence.batch : found.page_or_batch, adjacent ? token : found.token};
-      };
-      start_with(either, tile.live, p.q.extent[kChannel] / kChunkSize, p.out.extent[kChannel] / kChunkSize);
-    }
-    drain_lds_loads();
-  }
-
-  HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) const {
-    k_copy_.finish(tiles.k, p.k_format);
-    if constexpr (!Shape::kValuesInKeys) v_copy_.finish(tiles.v, p.v_format);
+  // Calls `body(tile, k, v)` for each tile that some row sees. The next one is in flight meanwhile.
+  template <class Body>
+  HRX_DEVICE void for_each_tile(const Body& body) {
+    // With one buffer a tile can be in flight only in registers.
+    constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
+    Walk walk(p_, work_);
+    const bool scattered = pinned_uniform(keys_are_scattered(p_));
+    KeyTile current = {};
+    int buffer = 0;
+    do {
+      const KeyTile next = walk.next(p_, work_, scan_);
+      const int next_buffer = (buffer ^ 1) % Shape::kStages;
+      Tiles& filling = buffers_[next_buffer];
+      if (kStartsEarly) start(next, scattered, filling);
+      if (current.live) body(current, buffers_[buffer].k, buffers_[buffer].values());
+      if (Shape::kStages == 1) barrier();
+      if (!kStartsEarly) start(next, scattered, filling);
+      if (next.live) {
+        k_copy_.finish(filling.k, p_.k_format);
+        if constexpr (!Shape::kValuesInKeys) v_copy_.finish(filling.v, p_.v_format);
+      }
+      publish_copies();
+      current = next;
+      buffer = next_buffer;
+    } while (current.live);
   }
 
  private:
-  static constexpr int kKeyChunks = Shape::kHeadDim / kChunkSize,
-                       kValueChunks = Shape::kValueDim / kChunkSize;
-  static constexpr u64 kAllLive = KeyWalk<Shape::kKeys, Shape::kThreads>::kAllLive;
-
-  static HRX_DEVICE bool has_full_width(const AttentionParams& p) {
-    return p.q.extent[kChannel] == Shape::kHeadDim && p.out.extent[kChannel] == Shape::kValueDim;
+  HRX_DEVICE void start(const KeyTile& tile, bool scattered, Tiles& tiles) {
+    // Ifs that the compiler cannot nest: it would load into other registers in each, and wait to copy them.
+    enum { kNone, kAdjacent, kScattered, kRagged };
+    const int kind = !tile.live                            ? kNone
+                     : tile.live != kAllLive<Shape::kKeys> ? kRagged
+                     : !scattered                          ? kAdjacent
+                     : Shape::kQuantized                   ? kRagged
+                                                           : kScattered;
+    if (pinned_uniform(kind) == kAdjacent) {
+      // The formats would take more scalar registers than there are.
+      start_rows(Shape::kQuantized ? reread(p_) : p_, tiles,
+                 [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
+                   const i64 token_stride_bytes = cache.stride_bytes[kToken];
+                   const char* first = head + first_place(p_).page_or_batch * cache.stride_bytes[kBatch] +
+                                       (first_place(p_).token + tile.first_slot) * token_stride_bytes;
+                   return [=](int row, int ahead) HRX_INLINE_LAMBDA {
+                     return SourceRow{first + row * token_stride_bytes + ahead * token_stride_bytes, true};
+                   };
+                 });
+    }
+    const KeyPlace* places = Walk::places(work_, scan_, tile);
+    if (!Shape::kQuantized && pinned_uniform(kind) == kScattered) {
+      HRX_SIDE_PATH("scattered or ragged tile");
+      // From the arguments again, so that the loop keeps nothing in registers for this.
+      start_places(reread(p_), tiles, ~u64{0},
+                   [&](u32 row) HRX_INLINE_LAMBDA { return load_whole(places[row]); });
+      drain_lds_loads();
+    }
+    if (pinned_uniform(kind) == kRagged) {
+      HRX_SIDE_PATH("scattered or ragged tile");
+      const AttentionParams& p = reread(p_);
+      const int batch = pinned_uniform(first_place(p).page_or_batch),
+                first_token = first_place(p).token + tile.first_slot;
+      start_places(p, tiles, tile.live, [&](u32 row) HRX_INLINE_LAMBDA {
+        const KeyPlace found = load_whole(places[row]);
+        return KeyPlace{scattered ? found.page_or_batch : batch,
+                        scattered ? found.token : first_token + static_cast<int>(row)};
+      });
+      drain_lds_loads();
+    }
   }
 
-  template <bool Scanned, bool AllLive>
-  HRX_DEVICE void start_rows(const AttentionParams& p, const KeyTile& tile, const KeyPlace* places,
-                             Tiles& tiles, int k_chunks, int v_chunks) {
-    const auto rows = [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
-      const i64 batch_stride_bytes = cache.stride_bytes[kBatch],
-                token_stride_bytes = cache.stride_bytes[kToken];
-      const char* first = head + first_key_.page_or_batch * batch_stride_bytes +
-                          (first_key_.token + tile.first_slot) * token_stride_bytes;
-      return [=, live = tile.live](int row, int ahead) HRX_INLINE_LAMBDA {
-        const KeyPlace place = Scanned ? load_whole(places[row + ahead]) : KeyPlace{};
-        return SourceRow{
-            Scanned ? head + place.page_or_batch * batch_stride_bytes + place.token * token_stride_bytes
-                    : first + row * token_stride_bytes + ahead * token_stride_bytes,
-            AllLive || (live >> row >> ahead & 1)};
+  HRX_DEVICE KeyPlace first_place(const AttentionParams& p) const {
+    return {work_.sequence.batch - (kTakesPieces ? p.first_batch : 0), work_.sequence.kv_start};
+  }
+
+  template <class Places>
+  HRX_DEVICE void start_places(const AttentionParams& p, Tiles& tiles, u64 live, const Places& place_of) {
+    start_rows(p, tiles, [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
+      return [&, head](int thread_row, int ahead) HRX_INLINE_LAMBDA {
+        const u32 row = pinned(thread_row) + ahead;
+        const KeyPlace place = place_of(row);
+        return SourceRow{head + static_cast<u32>(place.page_or_batch) * cache.stride_bytes[kBatch] +
+                             static_cast<u32>(place.token) * cache.stride_bytes[kToken],
+                         live == ~u64{0} || (live >> row & 1)};
       };
-    };
-    k_copy_.start(tiles.k, p.k_format, rows(p.k, k_head_), k_chunks);
-    if constexpr (!Shape::kValuesInKeys) v_copy_.start(tiles.v, p.v_format, rows(p.v, v_head_), v_chunks);
+    });
   }
 
-  const char* k_head_;
-  const char* v_head_;
-  KeyPlace first_key_;
+  // `rows(cache, the address of its KV head)` gives a TileCopy's source.
+  template <class Rows>
+  HRX_DEVICE void start_rows(const AttentionParams& p, Tiles& tiles, const Rows& rows) {
+    const u32 head = work_.kv_head - (kTakesPieces ? p.first_kv_head : 0);
+    k_copy_.start(tiles.k, p.k_format, rows(p.k, locate(p.k, 0, 0, head)), p.q.extent[kChannel] / kChunkSize);
+    if constexpr (!Shape::kValuesInKeys) {
+      const int first = Shape::first_launch_channel(p);
+      v_copy_.start(tiles.v, p.v_format, rows(p.v, locate(p.v, 0, 0, head) + first * sizeof(u16)),
+                    (p.out.extent[kChannel] - first) / kChunkSize);
+    }
+  }
+
+  const AttentionParams& p_;
+  const Work& work_;
+  Buffers& buffers_;
+  KeyScan& scan_;
   CacheCopy<decltype(Tiles::k), Shape, false> k_copy_;
-  CacheCopy<ColumnTile<Shape::kKeys, Shape::kValueDim>, Shape, true> v_copy_;
+  CacheCopy<ColumnTile<Shape::kKeys, Shape::kValueColumns>, Shape, true> v_copy_;
 };
 
 }  // namespace hrx::attention

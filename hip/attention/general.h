@@ -96,23 +96,6 @@ class General {
     }
   }
 
-  static HRX_DEVICE float finish_score(const Params& p, const Work& work, QueryRow row, int key, float dot) {
-    const Sequence& sequence = work.sequence;
-    if (!sequence.window(p, row.token, row.token).contains(key)) return kHidden;
-    float score = dot * p.scale;
-    if (p.softcap != 0) score = cap_score(score, p.softcap);
-    if (p.alibi_slopes.data) {
-      const float slope = load_float(p.alibi_slopes, sequence.batch, row.head);
-      score = add_alibi(score, slope, sequence.position(row.token), key);
-    }
-    if (p.mask.data) {
-      with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
-        score = add_mask(score, read(locate(p.mask, sequence.batch, row.head, row.token, key)));
-      });
-    }
-    return score;
-  }
-
   static HRX_DEVICE SoftmaxState tile_state(const float* scores, int lane) {
     float max = -kFloatMax, sum = 0;
     for (int key = lane; key < kKeys; key += kRowLanes) max = max_number(max, scores[key]);

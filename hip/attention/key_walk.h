@@ -4,16 +4,19 @@
 // read, and K and V reach LDS with +0 in their place. That is what makes stale cache contents inert.
 //
 // Adjacent keys under a window alone need only arithmetic. A mask, a page table or a list of keys needs a
-// scan: the workgroup reads it for several tiles at once and leaves the findings in LDS.
+// scan: the workgroup reads it, or the mask's summary, for many tiles at once and leaves the findings in LDS.
 #pragma once
 
 #include "attention/scores.h"
 
 namespace hrx::attention {
 
-HRX_DEVICE bool needs_scan(const AttentionParams& p) {
-  return p.mask.data || given(p.block_table) || given(p.indices);
+HRX_DEVICE bool keys_are_scattered(const AttentionParams& p) {
+  return given(p.block_table) || given(p.indices);
 }
+
+template <int Keys>
+constexpr u64 kAllLive = ~u64{0} >> (64 - Keys);
 
 struct KeyTile {
   int first_slot;
@@ -21,74 +24,111 @@ struct KeyTile {
   bool needs_mask;  // the mask hides or biases some score of the tile
 };
 
+struct KeyScan {
+  static constexpr int kSlots = 256, kWords = kSlots / 32;
+  // Adjacent keys have no places, and a summary takes their room too.
+  static constexpr int kSummaryWords = 256;
+
+  union {
+    struct {
+      Sightings words[kWords];
+      KeyPlace places[kSlots];
+    } scattered;
+    Sightings words[kSummaryWords];
+  };
+};
+
 template <int Keys, int Threads>
 class KeyWalk {
-  static constexpr int kScanSlots = 256;
-  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0) && kScanSlots % Threads == 0);
+  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0) && KeyScan::kSlots % Threads == 0);
 
  public:
-  static constexpr u64 kAllLive = ~u64{0} >> (64 - Keys);
-
-  struct Scan {
-    KeyPlace places[kScanSlots];
-    u32 seen[kScanSlots / 32];  // a bit for each slot
-    u32 altered[kScanSlots / 32];
-  };
-
-  HRX_DEVICE explicit KeyWalk(const Work& work) : next_slot_(work.slots.range.begin) {}
+  HRX_DEVICE KeyWalk(const AttentionParams& p, const Work& work)
+      : next_slot_(work.slots.range.begin),
+        scan_slots_(pinned_uniform(p.mask_summary.data                    ? 32 * KeyScan::kSummaryWords
+                                   : p.mask.data || keys_are_scattered(p) ? KeyScan::kSlots
+                                                                          : 0)) {}
 
   // Every thread of the workgroup calls this together.
-  template <bool Scanned>
-  HRX_DEVICE KeyTile next(const AttentionParams& p, const Work& work, Scan& scan) {
+  HRX_DEVICE KeyTile next(const AttentionParams& p, const Work& work, KeyScan& scan) {
     const int end = work.slots.range.end;
+    if (!scan_slots_) {
+      const int first_slot = next_slot_;
+      next_slot_ += Keys;
+      return {first_slot, first_slot < end ? kAllLive<Keys> >> greater(next_slot_ - end, 0) : 0, false};
+    }
+    HRX_SIDE_PATH("scanned keys");
     while (next_slot_ < end) {
       const int first_slot = next_slot_;
       next_slot_ += Keys;
-      if (!Scanned) return {first_slot, kAllLive >> greater(next_slot_ - end, 0), false};
-
-      const u32 in_scan = index_in_scan(work, first_slot);
-      if (in_scan == 0) scan_slots(reread(p), work, first_slot, scan);
-      const u64 live = tile_bits(scan.seen, in_scan);
-      if (live) return {first_slot, live, tile_bits(scan.altered, in_scan) != 0};
+      const u32 in_scan = (first_slot - work.slots.range.begin) & (scan_slots_ - 1);
+      if (in_scan == 0) look_ahead(reread(p), work, first_slot, scan);
+      const Sightings* words = scan.words + in_scan / 32;
+      const u64 live = tile_bits(words[0].seen, words[Keys > 32].seen, in_scan);
+      if (live)
+        return {first_slot, live, tile_bits(words[0].altered, words[Keys > 32].altered, in_scan) != 0};
     }
     return {};
   }
 
-  // Valid until the next call of next().
-  static HRX_DEVICE const KeyPlace* places(const Work& work, const Scan& scan, const KeyTile& tile) {
-    return scan.places + index_in_scan(work, tile.first_slot);
+  // Where a tile of scattered keys lies. Valid until the next call of next().
+  static HRX_DEVICE const KeyPlace* places(const Work& work, const KeyScan& scan, const KeyTile& tile) {
+    return scan.scattered.places +
+           static_cast<u32>(tile.first_slot - work.slots.range.begin) % KeyScan::kSlots;
   }
 
  private:
-  static HRX_DEVICE u32 index_in_scan(const Work& work, int slot) {
-    return static_cast<u32>(slot - work.slots.range.begin) % kScanSlots;
+  static HRX_DEVICE u64 tile_bits(u32 low, u32 high, u32 first_bit) {
+    u64 bits = static_cast<u32>(wave_uniform(low)) >> first_bit % 32;
+    if constexpr (Keys > 32) bits |= u64{static_cast<u32>(wave_uniform(high))} << 32;
+    return bits & kAllLive<Keys>;
   }
 
-  static HRX_DEVICE u64 tile_bits(const u32* words, u32 first_bit) {
-    u64 bits = static_cast<u32>(wave_uniform(words[first_bit / 32])) >> first_bit % 32;
-    if constexpr (Keys > 32) bits |= u64{static_cast<u32>(wave_uniform(words[first_bit / 32 + 1]))} << 32;
-    return bits & kAllLive;
-  }
-
-  static HRX_DEVICE void scan_slots(const AttentionParams& p, const Work& work, int first_slot, Scan& scan) {
-    const int slots = lesser(kScanSlots, ceil_div(work.slots.range.end - first_slot, 64) * 64);
+  static HRX_DEVICE void look_ahead(const AttentionParams& p, const Work& work, int first_slot,
+                                    KeyScan& scan) {
     barrier();
+    p.mask_summary.data ? read_summary(p, work, first_slot, scan) : scan_slots(p, work, first_slot, scan);
+    barrier();
+  }
+
+  static HRX_DEVICE void scan_slots(const AttentionParams& p, const Work& work, int first_slot,
+                                    KeyScan& scan) {
+    const int slots = lesser(KeyScan::kSlots, ceil_div(work.slots.range.end - first_slot, 64) * 64);
     HRX_NO_UNROLL
     for (int index = pinned(thread_index()); index < slots; index += Threads) {
       const int key = work.key(p, first_slot + index);
       const Sighting sighting =
           sight_key(p, work.sequence, work.kv_head, work.first_token, work.last_token, key);
-      scan.places[index] = sighting.seen ? work.sequence.place(p, key) : KeyPlace{};
-      const u32 seen_bits = ballot(sighting.seen), altered_bits = ballot(sighting.altered);
-      if (lane_index() == 0) {
-        scan.seen[index / 32] = seen_bits;
-        scan.altered[index / 32] = altered_bits;
-      }
+      scan.scattered.places[index] = sighting.seen ? work.sequence.place(p, key) : KeyPlace{};
+      const Sightings found = {ballot(sighting.seen), ballot(sighting.altered)};
+      if (lane_index() == 0) scan.words[index / 32] = found;
     }
-    barrier();
+  }
+
+  // The summary's words start at key 0, and the workgroup's at its first key.
+  static HRX_DEVICE void read_summary(const AttentionParams& p, const Work& work, int first_key,
+                                      KeyScan& scan) {
+    const u32 tile = static_cast<u32>(work.first_row) / p.tile_rows;
+    const auto* words =
+        reinterpret_cast<const Sightings*>(locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
+    HRX_NO_UNROLL
+    for (int index = pinned(thread_index()); index < KeyScan::kSummaryWords; index += Threads) {
+      const u32 key = first_key + 32 * index;
+      const int left = work.slots.range.end - key;
+      Sightings found = {};
+      if (left > 0) {
+        const Sightings low = words[key / 32], high = words[key / 32 + 1];
+        const auto own = [&](u32 first, u32 second) HRX_INLINE_LAMBDA -> u32 {
+          return (u64{second} << 32 | first) >> key % 32 & ~0u >> greater(32 - left, 0);
+        };
+        found = {own(low.seen, high.seen), own(low.altered, high.altered)};
+      }
+      scan.words[index] = found;
+    }
   }
 
   int next_slot_;
+  const u32 scan_slots_;  // at a time; 0 if there is nothing to scan
 };
 
 }  // namespace hrx::attention

@@ -31,8 +31,8 @@ HRX_DEVICE PartialRun join_splits(const PartialRun (&parts)[Count]) {
   return merged;
 }
 
-// Joins the splits of a decode. A wave takes 32 channels of one row; its lanes read eight splits side by
-// side, so a short merge waits for memory once.
+// Joins a sequence's splits. A wave takes some channels of one row; with few of those, its lanes read several
+// splits side by side, so a short merge waits for memory once.
 template <class Config>
 struct MergeSplits {
   using Params = AttentionParams;
@@ -48,21 +48,29 @@ struct MergeSplits {
   }
 
   static HRX_DEVICE void merge_rows(const Params& p) {
-    const u32 wave = group_index() * (kThreads / kWaveSize) + wave_index();
+    // With a schedule, the host knows only a bound on the rows, and launches fewer waves.
+    u32 wave = group_index() * (kThreads / kWaveSize) + wave_index();
+    HRX_NO_UNROLL
+    while (merge_wave(reread(p), wave) && HRX_RARELY(p.schedule.data))
+      wave += p.work_items * (kThreads / kWaveSize);
+  }
+
+  // False past the last row.
+  static HRX_DEVICE bool merge_wave(const Params& p, u32 wave) {
     const u32 index = divide(wave, p.by_merge_row_waves), query = divide(index, p.by_q_heads);
-    const int batch = divide(query, p.by_merge_tokens), head = index - query * p.q.extent[kHead];
-    if (batch >= p.sequences) return;
-    const Sequence sequence = find_sequence(p, batch);
-    if (sequence.q_len >= kPrefillRows && !given(p.indices)) return;
+    const int head = index - query * p.q.extent[kHead];
+    ScheduledItem token = {static_cast<int>(divide(query, p.by_q_len)), 0};
+    token.index = query - token.batch * p.q.extent[kToken];
+    if (HRX_RARELY(p.schedule.data)) token = find_scheduled(p, kMergedTokens, query);
+    if (token.index < 0 || token.batch >= p.sequences) return false;
+    const Sequence sequence = find_sequence(p, token.batch);
+    if (token.index >= sequence.q_len || !takes(p, sequence)) return false;
     const int channel =
         ((wave - index * p.merge_row_waves) * kWaveRuns + lane_index() % kWaveRuns) * kChunkSize;
-    HRX_NO_UNROLL
-    for (int token = query - batch * p.merge_tokens; token < sequence.q_len; token += p.merge_tokens) {
-      const KeyRange range = find_slots(p, sequence, token, divide(head, p.by_head_ratio)).range;
-      const Splits splits = find_splits(p, sequence, range, row_tiles(p, sequence));
-      if (splits.token_stride_slots <= 1) return;  // no token of this sequence is split
-      if (splits.several()) merge_row(reread(p), sequence, {token, head}, splits, pinned(channel));
-    }
+    const KeyRange range = find_slots(p, sequence, token.index, divide(head, p.by_head_ratio)).range;
+    const Splits splits = find_splits(p, sequence, range, row_tiles(p, sequence));
+    if (splits.several()) merge_row(reread(p), sequence, {token.index, head}, splits, pinned(channel));
+    return true;
   }
 
   static HRX_DEVICE void merge_row(const Params& p, const Sequence& sequence, QueryRow row,

@@ -1,30 +1,19 @@
-// Arguments of the attention kernels, and the rules that both they and the planner apply.
+// Arguments of the attention kernels.
 #pragma once
 
-#include "common/tensor.h"
-
-#ifndef HRX_DEVICE
-#define HRX_HOST_OR_DEVICE inline
-#else
-#define HRX_HOST_OR_DEVICE HRX_DEVICE
-#endif
+#include "attention/division.h"
 
 namespace hrx::attention {
 
 enum MaskAxis { kMaskBatch, kMaskHead, kMaskQuery, kMaskKey };
 
-constexpr int kPrefillRows = 16;  // a sequence with fewer queries is a decode
-
-// Divides by a number that the host knows, in three instructions in place of twenty.
-struct Divisor {
-  int inverse;  // 2^(31 + shift) over the number, rounded up; unsigned
-  int shift;    // log2 of the number, rounded up
+// For each sequence, how many of these the sequences before it have. A last row holds the totals.
+enum ScheduleColumn {
+  kTurns,         // workgroups on one KV head
+  kSplitSlots,    // (token, split) pairs
+  kMergedTokens,  // tokens that have several splits
+  kScheduleColumns
 };
-
-// Exact for any `n` below 2^31.
-HRX_HOST_OR_DEVICE u32 divide(u32 n, Divisor by) {
-  return static_cast<u32>(u64{2 * n} * static_cast<u32>(by.inverse) >> 32) >> by.shift;
-}
 
 // Packed arrays have a batch axis of stride 0, and a paged cache has pages for its batch axis.
 //
@@ -32,7 +21,8 @@ HRX_HOST_OR_DEVICE u32 divide(u32 n, Divisor by) {
 // the first such line ends after 48.
 struct AttentionParams {
   int whole_heads;  // whether each KV head of each sequence is one item: unpacked, unsplit, one tile of rows
-  int plain_out;    // whether `out` has q's type and aligned, packed rows, and there is no gate or Q8 copy
+  int plain_out;    // whether `out` has q's 16-bit type and aligned, packed rows, and there is no gate or Q8
+                    // copy
   int work_items;   // a workgroup may stay for many of them, and a cluster may share one
   int head_ratio;   // query heads on each KV head
   Divisor by_head_ratio, by_kv_heads;
@@ -40,7 +30,7 @@ struct AttentionParams {
   int window_right;
   float scale;  // k_scale included
   float v_scale;
-  Tensor<4> q, k, v, out;  // [batch, token, head, channel]; without v and out, only the LSE is computed
+  Tensor<4> q, k, v, out;  // [batch, token, head, channel]; without out, v is k and only the LSE is computed
   Tensor<1> kv_lens;       // [batch]
   Tensor<2> block_table;   // [batch, page]
   Tensor<1> sinks;         // [head]
@@ -54,22 +44,39 @@ struct AttentionParams {
   Tensor<3> index_counts;  // [batch, token, KV head], int32, when the indices were listed from the mask
   Tensor<4> split_means;   // [batch, head, split slot, channel padded to whole runs], float32
   Tensor<4> split_states;  // [batch, head, split slot, (max, sum)], float32
+  Tensor<2> schedule;      // [sequence, ScheduleColumn], int32; without it, all sequences have equal shares
+  Tensor<4> mask_summary;  // [batch, KV head, tile of rows, 32 keys], a Sightings each
   float softcap;
   int k_format, v_format;  // CacheFormat
-  int sequences;
-  int tile_rows;             // of the attention kernel; the merge needs it to find the splits again
-  int min_q_len, max_q_len;  // this launch leaves other sequences to another
-  int sequence_groups;  // workgroups for each KV head of each sequence, beside those for its packed tokens
-  int groups_follow_tokens;  // whether packed tokens bring workgroups of their own
-  int heads_together;   // (sequence, KV head) pairs whose workgroups are interleaved; it divides their number
-  int split_bits;       // log2 of the length of a short split; 0 if this launch does not split
-  int token_slots;      // split slots for each packed token; 0 if each sequence has slots of its own
-  int merge_tokens;     // tokens of a sequence that the merge works on side by side
+  int sequences, kv_heads;
+  int tile_rows;  // of the attention kernel; those beside it need it to divide the work alike
+  SplitRule splitting;
+
+  // A launch leaves other sequences to another.
+  int min_q_len, max_q_len;
+  int thin_q_len, takes_thin;  // whether it takes, or leaves, thin sequences of up to so many queries
+
+  // The grid, without a schedule.
+  int first_batch, first_kv_head;  // where it starts; k and v then start there too
+  int sequence_groups;             // workgroups for each KV head of each sequence
+  int heads_together;  // (sequence, KV head) pairs whose workgroups are interleaved; it divides their number
+  Divisor by_heads_together, by_sequence_groups;
+
+  int first_channel;  // of V, where its channels take several launches
+  int round,
+      round_turns;      // a schedule has the split sequences whose first turn is in this span of all theirs
   int merge_row_waves;  // that share one of the merge's rows
-  Divisor by_heads_together, by_sequence_groups, by_q_heads, by_merge_tokens, by_merge_row_waves;
-  int split_groups;       // workgroups that may share one split
-  int short_splits;       // the most that a sequence takes; past them, its splits grow longer
+  Divisor by_q_heads, by_q_len, by_merge_row_waves;
+
+  // Hopper's.
   Tensor<1> tensor_maps;  // bytes: room to align two maps for each workgroup
+  int cluster_splits;
+};
+
+struct RepackParams {
+  AttentionParams from;
+  Tensor<4> k, v;     // [batch, key, head, channel], from `first_batch` and `first_kv_head` on
+  Tensor<1> kv_lens;  // [batch], int32
 };
 
 constexpr int kMergeStacks = 8;
@@ -88,25 +95,5 @@ struct SinkRescaleParams {
   Tensor<3> lse;    // [batch, token, head]
   Tensor<1> sinks;  // [head]
 };
-
-// The workgroups that share the query rows of one KV head. With a list of keys each token has its own.
-HRX_HOST_OR_DEVICE int row_tiles(int q_len, int head_ratio, int tile_rows, bool listed) {
-  const u32 rows = listed ? head_ratio : q_len * head_ratio;
-  return (rows + tile_rows - 1) / tile_rows * (listed ? q_len : 1);
-}
-
-// How many splits `keys` keys may be cut into, when the sequence has `groups` workgroups unsplit. It never
-// falls as `keys` grows, so the planner sizes the grid with the cache's capacity. Short sequences take
-// short splits, for latency; long ones take longer splits, so that partial results stay small beside the
-// keys, and stop once they fill a large GPU by themselves.
-HRX_HOST_OR_DEVICE int split_limit(u32 keys, u32 split_bits, u32 short_splits, u32 groups) {
-  constexpr u32 kMostSplits = 64, kFillingGroups = 256;
-  const u32 if_short = (keys + (1 << split_bits) - 1) >> split_bits, if_long = (if_short + 1) / 2;
-  u32 splits = if_short < short_splits ? if_short : short_splits;
-  if (splits < if_long) splits = if_long;
-  if (splits > kMostSplits) splits = kMostSplits;
-  if (splits > kFillingGroups / groups) splits = kFillingGroups / groups;
-  return splits < 1 ? 1 : splits;
-}
 
 }  // namespace hrx::attention

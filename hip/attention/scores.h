@@ -32,10 +32,33 @@ HRX_DEVICE void with_mask_reader(DType dtype, const Body& body) {
   }
 }
 
+// All of those steps for one dot product. `key` is -1 for none.
+HRX_DEVICE float finish_score(const AttentionParams& p, const Work& work, QueryRow row, int key, float dot) {
+  const Sequence& sequence = work.sequence;
+  if (!sequence.window(p, row.token, row.token).contains(key)) return kHidden;
+  float score = dot * p.scale;
+  if (p.softcap != 0) score = cap_score(score, p.softcap);
+  if (p.alibi_slopes.data) {
+    const float slope = load_float(p.alibi_slopes, sequence.batch, row.head);
+    score = add_alibi(score, slope, sequence.position(row.token), key);
+  }
+  if (p.mask.data) {
+    with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+      score = add_mask(score, read(locate(p.mask, sequence.batch, row.head, row.token, key)));
+    });
+  }
+  return score;
+}
+
 // What the tokens `first_token` to `last_token` make of one key (-1 for none).
 struct Sighting {
   bool seen;     // by some query head of some token
   bool altered;  // the mask hides or biases it for some
+};
+
+// A bit for each of 32 keys.
+struct alignas(8) Sightings {
+  u32 seen, altered;
 };
 
 // Looks at every head on the KV head, even where a workgroup's rows hold only some: a broadcast mask and

@@ -64,7 +64,7 @@ struct Sequence {
 };
 
 HRX_DEVICE int load_clamped(const Tensor<1>& values, int index, int low, int high) {
-  return wave_uniform(static_cast<int>(clamp<i64>(load_integer(values, index), low, high)));
+  return static_cast<int>(clamp<i64>(load_integer(values, index), low, high));
 }
 
 // Packed queries past the last sequence, such as a graph's padding, form one more, which has no keys.
@@ -78,8 +78,7 @@ HRX_DEVICE int cached_keys(const AttentionParams& p, int batch, int tokens) {
   return p.kv_lens.data ? load_clamped(p.kv_lens, batch, 0, tokens) : tokens;
 }
 
-// Every lane of a wave asks for the same sequence.
-HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
+HRX_DEVICE Sequence read_sequence(const AttentionParams& p, int batch) {
   Sequence sequence = {batch, 0, p.q.extent[kToken], 0, p.k.extent[kToken]};
   if (HRX_RARELY(p.cu_seqlens_q.data)) {
     const int tokens = sequence.q_len;
@@ -100,14 +99,21 @@ HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
   return sequence;
 }
 
-// The last sequence whose `first(sequence, its first token)` is at most `target`. For packed queries.
+// For a sequence that every lane of the wave asks for.
+HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
+  const Sequence own = read_sequence(p, batch);
+  return {own.batch, wave_uniform(own.q_start), wave_uniform(own.q_len), wave_uniform(own.kv_start),
+          wave_uniform(own.kv_len)};
+}
+
+// The last sequence whose `first(sequence)` is at most `target`.
 template <class First>
 HRX_DEVICE int search_sequences(const AttentionParams& p, int target, const First& first) {
-  int low = 0, high = p.sequences;
+  int low = 0, high = sequence_count(p) - 1;
   HRX_NO_UNROLL
   while (low < high) {
     const int middle = (low + high + 1) / 2;
-    if (first(middle, load_clamped(p.cu_seqlens_q, middle, 0, p.q.extent[kToken])) <= target) {
+    if (wave_uniform(first(middle)) <= target) {
       low = middle;
     } else {
       high = middle - 1;

@@ -1,7 +1,4 @@
-// Which query rows and which keys a workgroup takes.
-//
-// The rows of a KV head are its (token, query head) pairs, head fastest, so a tile of rows shares its keys.
-// Everything that sets the order of a sum follows from the sequence's own lengths and heads.
+// Which query rows and which keys a workgroup takes, by the rules of division.h.
 #pragma once
 
 #include "attention/sequence.h"
@@ -46,6 +43,27 @@ HRX_DEVICE int row_tiles(const AttentionParams& p, const Sequence& sequence) {
   return row_tiles(sequence.q_len, p.head_ratio, p.tile_rows, given(p.indices));
 }
 
+// Whether a sequence is this launch's.
+HRX_DEVICE bool takes(const AttentionParams& p, const Sequence& sequence) {
+  if (sequence.q_len < p.min_q_len || sequence.q_len > p.max_q_len) return false;
+  if (sequence.q_len > p.thin_q_len) return true;
+  const KeyRange keys = all_keys(p, sequence).range;
+  return is_thin(greater(keys.end - keys.begin, 0), sequence.q_len * p.head_ratio) == p.takes_thin;
+}
+
+// `tiles` is the sequence's row_tiles.
+HRX_DEVICE u32 split_limit(const AttentionParams& p, const Sequence& sequence, u32 tiles, int keys) {
+  if (!p.splitting.most_groups || sequence.kv_len == 0) return 1;
+  return split_limit(p.splitting, greater(keys, 1), (given(p.indices) ? 1 : sequence.q_len) * p.head_ratio,
+                     tiles * p.kv_heads);
+}
+
+// The splits that each of the sequence's tokens has room for.
+HRX_DEVICE u32 most_splits(const AttentionParams& p, const Sequence& sequence, u32 tiles) {
+  const KeyRange keys = all_keys(p, sequence).range;
+  return split_limit(p, sequence, tiles, given(p.indices) ? p.indices.extent[3] : keys.end - keys.begin);
+}
+
 struct Splits {
   u32 slots, slots_each;
   int token_stride_slots;  // in split_means and split_states
@@ -54,28 +72,40 @@ struct Splits {
   HRX_DEVICE int count() const { return ceil_div(slots, slots_each); }
 };
 
-HRX_DEVICE u32 slots_in_each_split(u32 slots, u32 most_splits) {
-  constexpr u32 kGranule = 64;  // whole key tiles on every target
-  return ceil_div(slots, most_splits * kGranule) * kGranule;
+HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range, u32 tiles) {
+  const u32 length = greater(range.end - range.begin, 1),
+            most = wave_uniform(most_splits(p, sequence, tiles));
+  if (most == 1) return {length, length, 1};
+  const u32 own =
+      HRX_RARELY(p.index_counts.data) ? wave_uniform(split_limit(p, sequence, tiles, length)) : most;
+  return {length, keys_in_each_split(length, lesser(most, own)), static_cast<int>(most)};
 }
 
-// `tiles` is the sequence's row_tiles.
-HRX_DEVICE Splits find_splits(const AttentionParams& p, const Sequence& sequence, KeyRange range, u32 tiles) {
-  const u32 length = greater(range.end - range.begin, 1);
-  if (!p.split_bits || (sequence.q_len >= kPrefillRows && !given(p.indices))) return {length, length, 0};
-  const u32 groups = tiles * p.k.extent[kHead] * p.split_groups;
-  const auto limit = [&](u32 keys) HRX_INLINE_LAMBDA -> u32 {
-    return wave_uniform(split_limit(keys, p.split_bits, p.short_splits, groups));
-  };
-  const u32 most = limit(given(p.indices) ? p.indices.extent[3] : length);
-  return {length, slots_in_each_split(length, lesser(most, limit(length))), static_cast<int>(most)};
+HRX_DEVICE int scheduled(const AttentionParams& p, int batch, ScheduleColumn column) {
+  return reinterpret_cast<const int*>(p.schedule.data)[batch * kScheduleColumns + column];
+}
+
+struct ScheduledItem {
+  int batch;
+  int index;  // within that sequence; -1 past the last
+};
+
+HRX_DEVICE ScheduledItem find_scheduled(const AttentionParams& p, ScheduleColumn column, int index) {
+  const auto first = [&](int batch) HRX_INLINE_LAMBDA { return wave_uniform(scheduled(p, batch, column)); };
+  if (index >= first(sequence_count(p))) return {0, -1};
+  const int batch = search_sequences(p, index, first);
+  return {batch, index - first(batch)};
 }
 
 // A split's place in split_means or split_states.
 HRX_DEVICE char* locate_split(const AttentionParams& p, const Tensor<4>& partials, const Sequence& sequence,
                               QueryRow row, int token_stride_slots, int split) {
-  const int first =
-      p.token_slots ? (sequence.q_start + row.token) * p.token_slots : row.token * token_stride_slots;
+  u32 first = row.token * token_stride_slots;
+  if (HRX_RARELY(p.schedule.data)) {
+    // Offsets that go backwards could claim more slots than the host reckoned with.
+    first = lesser<u32>(first + scheduled(p, sequence.batch, kSplitSlots),
+                        partials.extent[2] - token_stride_slots);
+  }
   return locate(partials, sequence.batch, row.head, first + split);
 }
 
@@ -108,36 +138,32 @@ struct GroupPlace {
 };
 
 HRX_DEVICE GroupPlace place_group(const AttentionParams& p, u32 group) {
-  const u32 kv_heads = p.k.extent[kHead];
-  if (HRX_RARELY(p.groups_follow_tokens)) {
-    // The host does not know the lengths, so each sequence gets room for its tiles and for a ragged last one.
-    const auto first_group = [&](int batch, int first_token) HRX_INLINE_LAMBDA {
-      return row_tiles(first_token, p.head_ratio, p.tile_rows, given(p.indices)) + batch * p.sequence_groups;
-    };
+  if (HRX_RARELY(p.schedule.data)) {
     const u32 turn = divide(group, p.by_kv_heads);
-    const int batch = search_sequences(p, turn, first_group);
-    const int first = first_group(batch, load_clamped(p.cu_seqlens_q, batch, 0, p.q.extent[kToken]));
-    return {batch, static_cast<int>(group - turn * kv_heads), static_cast<int>(turn) - first};
+    const ScheduledItem item = find_scheduled(p, kTurns, turn);
+    return {item.batch, static_cast<int>(group - turn * p.kv_heads), item.index};
   }
-  // Heads go in sections whose keys fit the last-level cache together.
+  // Heads go in sections whose keys fit the L2 cache together.
   const u32 turn = divide(group, p.by_heads_together), section = divide(turn, p.by_sequence_groups);
-  const u32 head = group + (section - turn) * p.heads_together, batch = divide(head, p.by_kv_heads);
-  return {static_cast<int>(batch), static_cast<int>(head - batch * kv_heads),
+  const u32 head = p.first_kv_head + group + (section - turn) * p.heads_together,
+            batch = divide(head, p.by_kv_heads);
+  return {static_cast<int>(p.first_batch + batch), static_cast<int>(head - batch * p.kv_heads),
           static_cast<int>(turn - section * p.sequence_groups)};
 }
 
 // The last rows go first: under a causal mask they are the longest, and the short ones then fill the gaps.
 // With `RaggedFirst`, the tile that is not full holds the first rows, which see the fewest keys.
-template <int Rows, bool TakesLists = true, bool RaggedFirst = false>
+template <int Rows, bool TakesLists = true, bool Splitting = true, bool RaggedFirst = false>
 HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
   const GroupPlace place = place_group(p, group);
   Work work = {};
+  if (place.index < 0) return work;
   const Sequence sequence = work.sequence = find_sequence(p, place.batch);
-  if (place.index < 0 || sequence.q_len < p.min_q_len || sequence.q_len > p.max_q_len) return work;
+  if (!takes(p, sequence)) return work;
 
   const bool listed = TakesLists && given(p.indices);
   const u32 tiles = row_tiles(sequence.q_len, p.head_ratio, Rows, listed);
-  const int split = p.split_bits ? place.index / tiles : 0;
+  const int split = Splitting && p.splitting.most_groups ? place.index / tiles : 0;
   if (place.index - split * tiles >= tiles) return work;
   const u32 tile = tiles - 1 - (place.index - split * tiles);
   work.kv_head = place.kv_head;
@@ -158,7 +184,7 @@ HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
 
   work.slots = TakesLists ? find_slots(p, sequence, work.first_token, work.kv_head) : all_keys(p, sequence);
   KeyRange& range = work.slots.range;
-  const Splits splits = find_splits(p, sequence, range, tiles);
+  const Splits splits = Splitting ? find_splits(p, sequence, range, tiles) : Splits{1, 1, 1};
   work.token_stride_slots = splits.token_stride_slots;
   if (u64{splits.slots_each} * split >= splits.slots) work.rows = 0;
   work.split = splits.several() ? split : -1;
@@ -170,19 +196,6 @@ HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
     const KeyRange seen = sequence.window(p, work.first_token, work.last_token);
     range = {greater(range.begin, seen.begin), lesser(range.end, seen.end)};
   }
-  return work;
-}
-
-// find_work for a launch of `whole_heads` without a mask or a list, in a tenth of the code.
-HRX_DEVICE Work find_whole_head(const AttentionParams& p, u32 item) {
-  const int batch = divide(item, p.by_kv_heads), q_len = p.q.extent[kToken];
-  Work work = {};
-  work.sequence = {batch, 0, q_len, 0, cached_keys(p, batch, p.k.extent[kToken])};
-  work.kv_head = item - batch * p.k.extent[kHead];
-  work.rows = q_len * p.head_ratio;
-  work.last_token = q_len - 1;
-  work.split = -1;
-  work.slots = all_keys(p, work.sequence);
   return work;
 }
 

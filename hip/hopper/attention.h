@@ -24,7 +24,7 @@ class Attention {
   static constexpr int kThreads = Shape::kThreads;
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    if (p.split_bits) allow_next_kernel();
+    if (p.splitting.most_groups) allow_next_kernel();
     // Written so that the loader comes first in the code, where a cold start fetches it soonest.
     if (from_first_lane(thread_index() < kSquadThreads)) {
       shed_registers_to<Config::loader_registers>();
@@ -142,7 +142,7 @@ class Attention {
       }
       shared_.relay.pass(weighed, squad_ == 0, relay_lap_);
       const float (&decay)[kRowSlots] = weighed.decay;
-      softmax.rescale({wave_any(decay[0] != 1 || decay[1] != 1), {decay[0], decay[1]}});
+      softmax.rescale({wave_any(decay[0] != 1 || decay[1] != 1), {{decay[0], decay[1]}}});
       const Slot values = Shape::kValuesInKeys ? keys : receive();
       start_values(softmax, weighed.weights, values);
       finish_values(softmax, values);
@@ -150,12 +150,11 @@ class Attention {
     release_queries();
     struct {
       float max, lane_sum;
-    } rows[kRowSlots] = {{softmax.max[0][0], softmax.lane_sum[0][0]},
-                         {softmax.max[0][1], softmax.lane_sum[0][1]}};
+    } rows[kRowSlots] = {{softmax.max[0], softmax.lane_sum[0]}, {softmax.max[1], softmax.lane_sum[1]}};
     shared_.relay.pass(rows, squad_ == 0, relay_lap_);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot)
-      softmax.max[0][slot] = rows[slot].max, softmax.lane_sum[0][slot] = rows[slot].lane_sum;
+      softmax.max[slot] = rows[slot].max, softmax.lane_sum[slot] = rows[slot].lane_sum;
     return keys;
   }
 
@@ -252,7 +251,7 @@ class Attention {
     };
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const int token = work.row(p_, Shape::row_of(lane_index(), 0, slot)).token;
+      const int token = work.row(p_, Shape::row_of(lane_index(), slot)).token;
       const KeyRange seen = work.seen_by_all(p_, token, token);
       visible[slot] =
           pinned(lane_columns_before(seen.end) & ~lane_columns_before(greater(seen.begin, first_new_key)));
@@ -264,7 +263,7 @@ class Attention {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       int count = 0;
-      for_each_in_row(scores[0], 0, slot, [&](float& score, int) HRX_INLINE_LAMBDA {
+      scores.each_in_row(slot, 0, [&](float& score, int) HRX_INLINE_LAMBDA {
         score = visible[slot] & 1u << count++ ? score : kHidden;
       });
     }
@@ -273,7 +272,7 @@ class Attention {
   // In a rolled loop over parts, which pass through the first registers: whole, it would crowd the main loop.
   struct Part : Shape {
     static constexpr int kKeyTiles = 2 - Shape::kKeyTiles % 2;
-    using Scores = Accumulator[1][kKeyTiles];
+    using Scores = FloatTile<1, kKeyTiles>;
   };
   HRX_DEVICE void apply_mask(Scores& scores, const Work& work, int first_slot) const {
     HRX_NO_UNROLL

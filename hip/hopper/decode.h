@@ -15,6 +15,19 @@
 
 namespace hrx::attention::hopper {
 
+// find_work for a launch of `whole_heads` without a mask or a list, in a tenth of the code.
+HRX_DEVICE Work find_whole_head(const AttentionParams& p, u32 item) {
+  const int batch = divide(item, p.by_kv_heads), q_len = p.q.extent[kToken];
+  Work work = {};
+  work.sequence = {batch, 0, q_len, 0, cached_keys(p, batch, p.k.extent[kToken])};
+  work.kv_head = item - batch * p.k.extent[kHead];
+  work.rows = q_len * p.head_ratio;
+  work.last_token = q_len - 1;
+  work.split = -1;
+  work.slots = all_keys(p, work.sequence);
+  return work;
+}
+
 template <class Config>
 class Decode {
   using Element = typename Config::Element;
@@ -29,10 +42,10 @@ class Decode {
     using Element = typename Config::Element;
     static constexpr int kChannels = Decode::kChannels, kWaves = Decode::kWaves, kCluster = Config::cluster;
     static constexpr int kKeyTiles = kKeys / kTileSize, kChannelTiles = kChannels / kTileSize;
-    using Scores = Accumulator[kRowTiles][kKeyTiles];
-    static HRX_DEVICE int row_of(int lane, int, int slot) { return accumulator_row(lane, slot); }
+    using Scores = FloatTile<kRowTiles, kKeyTiles>;
+    static HRX_DEVICE int first_row() { return 0; }
   };
-  using Values = Accumulator[Shape::kChannelTiles];
+  using Values = FloatTile<1, Shape::kChannelTiles>;
   using Stage =
       Choose<Config::quantized, Q8Stage<Element, kKeys, kChannels>, PlainStage<Element, kKeys, kChannels>>;
 
@@ -53,7 +66,7 @@ class Decode {
     const u32 item = static_cast<u32>(group_index()) / kCluster;
     if (p.whole_heads & p.plain_out) attend_and_emit<true>(p, find_whole_head(p, item), shared);
     if (pinned(p.whole_heads & p.plain_out)) return;
-    if (p.split_bits) allow_next_kernel();
+    if (p.splitting.most_groups) allow_next_kernel();
     const Work work = find_work<kRows, false>(p, item);
     if (work.rows > 0) attend_and_emit<false>(p, work, shared);
   }
@@ -160,11 +173,11 @@ class Decode {
   HRX_DEVICE void join_section() {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const Joining joining(joined_states_[slot], softmax_.state(0, slot));
+      const Joining joining(joined_states_[slot], softmax_.state(slot));
       HRX_UNROLL
       for (int i = 0; i < Shape::kChannelTiles * Accumulator::kElements; ++i) {
         if (row_slot(i % 8) != slot) continue;
-        joining.add(joined_values_[i / 8].value[i % 8], softmax_.values[0][i / 8].value[i % 8]);
+        joining.add(joined_values_[0][i / 8].value[i % 8], softmax_.values[0][i / 8].value[i % 8]);
       }
     }
     softmax_ = Softmax<Shape>(p_.scale);
@@ -174,14 +187,14 @@ class Decode {
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const int row = accumulator_row(lane_index(), slot);
-      const SoftmaxState state = kClustered ? softmax_.state(0, slot) : joined_states_[slot];
+      const SoftmaxState state = kClustered ? softmax_.state(slot) : joined_states_[slot];
       if (lane_index() % 4 == 0) partial.states[row] = state;
       if (row >= work_.rows) continue;
-      for_each_in_row(kClustered ? softmax_.values[0] : joined_values_, 0, slot,
-                      [&](float& value, int column) HRX_INLINE_LAMBDA {
-                        partial.values[row][Stage::result_channel(column / kTileSize, column % kTileSize) +
-                                            Stage::result_channel(0, lane_index() % 4 * 2)] = value;
-                      });
+      (kClustered ? softmax_.values : joined_values_)
+          .each_in_row(slot, 0, [&](float& value, int column) HRX_INLINE_LAMBDA {
+            partial.values[row][Stage::result_channel(column / kTileSize, column % kTileSize) +
+                                Stage::result_channel(0, lane_index() % 4 * 2)] = value;
+          });
     }
   }
 

@@ -57,7 +57,7 @@ class ListCluster : Attention<Config> {
     work.first_row = tile * work.rows;
     work.first_token = work.last_token = divide(work.first_row, p.by_head_ratio);
     const int slots = p.indices.extent[3];
-    const int each = slots_in_each_split(slots, split_limit(slots, p.split_bits, kCluster, 1));
+    const int each = keys_in_each_split(slots, p.cluster_splits);
     work.slots = {{static_cast<int>(split * each), lesser<int>(slots, (split + 1) * each)},
                   work.sequence.locate_row(p.indices, {work.first_token, work.kv_head})};
     return work;

@@ -106,9 +106,10 @@ class Loader {
       const u32 item =
           round * group_count() + (round % 2 ? group_count() - 1 - group_index() : group_index());
       next_round_ += kBatch;
-      const Work work = lane_index() < kBatch && item < items
-                            ? find_work<Shape::kRows, Shape::kTakesLists, Shape::kPrefill>(p_, item)
-                            : Work{};
+      const Work work =
+          lane_index() < kBatch && item < items
+              ? find_work<Shape::kRows, Shape::kTakesLists, !Shape::kPrefill, Shape::kPrefill>(p_, item)
+              : Work{};
       const u32 found = ballot(work.rows > 0);
       if (work.rows > 0)
         shared_.works[(first_slot + count_bits(found & low_bits(lane_index()))) % Shared<Shape>::kWorkSlots] =

@@ -25,7 +25,7 @@ class Output {
     // Each step takes both rows, so that their waits overlap.
     const auto each_slot = [](const auto& step) HRX_INLINE_LAMBDA { step(0), step(1); };
     each_slot([&](int slot) HRX_INLINE_LAMBDA {
-      const int row = Shape::row_of(lane_index(), 0, slot);
+      const int row = Shape::row_of(lane_index(), slot);
       rows_[slot] = work.row(p, row);
       stores_[slot] = row < work.rows;
     });
@@ -38,7 +38,7 @@ class Output {
       });
     }
     SoftmaxState states[kRowSlots];
-    each_slot([&](int slot) HRX_INLINE_LAMBDA { states[slot] = softmax.state(0, slot); });
+    each_slot([&](int slot) HRX_INLINE_LAMBDA { states[slot] = softmax.state(slot); });
     const bool split = !Shape::kPrefill && work.split >= 0;
     each_slot([&](int slot) HRX_INLINE_LAMBDA {
       factors_[slot] = softmax.share_of_values(states[slot], states[slot]) *

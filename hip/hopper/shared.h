@@ -35,13 +35,12 @@ struct Shape : SoftmaxShape {
   static constexpr int kRowSquads = kRows / kSquadRows;
   static constexpr int kChannelSquads = kSquads / kRowSquads;
   static constexpr int kSquadChannels = kValueDim / kChannelSquads;
-  static constexpr bool kOneLoop = true;  // as in attention/flash_shape.h
 
   static constexpr int kKeyTiles = kKeys / kTileSize;
   static constexpr int kChannelTiles = kSquadChannels / kTileSize;
   static_assert(kValueDim <= kHeadDim && kKeys <= kSquadThreads && (kKeys == 64 || !kTakesLists));
 
-  using Scores = Accumulator[kRowTiles][kKeyTiles];
+  using Scores = FloatTile<kRowTiles, kKeyTiles>;
   using QueryTile = PanelTile<kRows, kHeadDim>;
   using KeyTile = PanelTile<kKeys, kHeadDim>;
 
@@ -53,7 +52,7 @@ struct Shape : SoftmaxShape {
     return (static_cast<u32>(wave_index()) - kSquadWaves) * kTileSize % kRows;
   }
   static HRX_DEVICE int first_channel() { return squad() / kRowSquads % kChannelSquads * kSquadChannels; }
-  static HRX_DEVICE int row_of(int lane, int, int slot) { return first_row() + accumulator_row(lane, slot); }
+  static HRX_DEVICE int row_of(int lane, int slot) { return first_row() + accumulator_row(lane, slot); }
 };
 
 // Travels with a key slot.

@@ -12,8 +12,6 @@ HRX_DEVICE float mean(float value, float factor) { return factor == 0 ? 0 : valu
 // What a shape tells the softmax, besides its tiles.
 struct SoftmaxShape {
   static constexpr int kRowTiles = 1;  // for each wave
-  static constexpr int kSlackBits = 4;
-  static constexpr bool kFusedExponent = true;
 };
 
 template <class Shape>
@@ -22,40 +20,36 @@ struct Softmax : OnlineSoftmax<Shape> {
 
   struct Decay {
     bool due;
-    float factors[kRowSlots];
+    RowVector<1> factors;
   };
 
   // The result goes to rescale() before these weights' product.
   HRX_DEVICE Decay weigh(typename Shape::Scores& scores) {
-    float largest[kRowSlots];
+    RowVector<1> largest;
     bool rare = had_large_;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       float chains[2] = {};  // one would wait for itself
       int count = 0;
-      for_each_in_row(scores[0], 0, slot, [&](float& score, int) HRX_INLINE_LAMBDA {
+      scores.each_in_row(slot, 0, [&](float& score, int) HRX_INLINE_LAMBDA {
         chains[count % 2] = count < 2 ? score : max_number(chains[count % 2], score);
         ++count;
       });
       largest[slot] = max_number(chains[0], chains[1]);
-      rare |= this->outgrows(0, slot, largest[slot]);
+      rare |= this->outgrows(slot, largest[slot]);
     }
-    Decay decay = {wave_any(rare), {1, 1}};
+    Decay decay = {wave_any(rare), {{1, 1}}};
     if (HRX_RARELY(decay.due)) {
-      HRX_UNROLL
-      for (int slot = 0; slot < kRowSlots; ++slot) decay.factors[slot] = this->follow(0, slot, largest[slot]);
+      decay.factors = this->follow(largest);
       had_large_ = this->any_large();
-      if (HRX_RARELY(wave_any(had_large_))) this->subtract_large_maxima(scores);
+      if (HRX_RARELY(wave_any(had_large_))) scores -= this->large_maxima();
     }
     this->exponentiate(scores);
     return decay;
   }
 
   HRX_DEVICE void rescale(const Decay& decay) {
-    if (HRX_RARELY(decay.due)) {
-      HRX_UNROLL
-      for (int slot = 0; slot < kRowSlots; ++slot) this->shrink_values(0, slot, decay.factors[slot]);
-    }
+    if (HRX_RARELY(decay.due)) this->values *= decay.factors;
   }
 
  private:

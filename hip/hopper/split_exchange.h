@@ -48,7 +48,7 @@ class SplitExchange {
   // By the squads that compute.
   HRX_DEVICE void send(Softmax<Shape>& softmax) {
     leave_for_cluster();
-    const SoftmaxState states[kRowSlots] = {softmax.state(0, 0), softmax.state(0, 1)};
+    const SoftmaxState states[kRowSlots] = {softmax.state(0), softmax.state(1)};
     const float factors[kRowSlots] = {softmax.share_of_values(states[0], states[0]),
                                       softmax.share_of_values(states[1], states[1])};
     const u32 sender = from_first_lane(wave_index()) - kSquadWaves;
@@ -58,7 +58,7 @@ class SplitExchange {
       for (u32 to = 0; to < kSplits; ++to) {
         send_in_cluster(
             SoftmaxState{slot ? states[1].max : states[0].max, slot ? states[1].sum : states[0].sum},
-            inbox_.states[rank()][Shape::row_of(lane_index(), 0, slot)], gates_.states, to);
+            inbox_.states[rank()][Shape::row_of(lane_index(), slot)], gates_.states, to);
       }
     }
     __syncwarp();

@@ -7,62 +7,62 @@ or its layout, except between kernels that give the same bits. That keeps a sequ
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from .._native import PREFILL_ROWS
 from ..dispatch.plan import Plan
-from ..dispatch.registry import MAX_EXTENT, Matcher, OnlyOn
+from ..dispatch.registry import Matcher, OnlyOn
 from ..dispatch.strides import ELEMENTS, VECTORS, stride_fault
 from ..dispatch.switches import turned_off
 from ..dispatch.targets import HOPPER, Instance
-from .kernels import (
-    LARGEST_NARROW_HEAD,
-    flash_kernel,
-    hopper_decode_kernel,
-    hopper_listed_mla_kernel,
-    hopper_prefill_kernel,
-    hopper_wide_kernel,
-)
-from .launches import AttentionLaunches
+from . import hopper
+from .arguments import Call, prepare
+from .division import EVERY_SEQUENCE, LONG_SEQUENCES, PREFILL_ROWS, SHORT_SEQUENCES, Share
+from .kernels import LARGEST_NARROW_HEAD, flash_kernel
+from .launches import attend
 from .request import AttentionRequest
 
-Finder = Callable[[AttentionRequest, Plan], Instance | str]
-flash_decode_kernel = partial(flash_kernel, "attention_decode")
+GENERAL_PREFILL_HEADS = (64, 128, 256)
 
 
-def match_prefill(find: Finder, request: AttentionRequest, plan: Plan) -> str | None:
+class Route(NamedTuple):
+    """A family of kernels: how to find the one for a request, and how to launch it."""
+
+    find: Callable[[AttentionRequest, Plan], Instance | str]
+    attend: Callable[[Call, Instance, Share], None] = attend
+    architecture: str | None = None
+
+
+def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     """With packed queries, the kernel that would take a short sequence alone follows it and takes those."""
     if request.q_len < PREFILL_ROWS:
         return f"takes {PREFILL_ROWS} or more query rows, not {request.q_len}"
     if request.listed:
         return "shares each key among many queries, and these have their own lists of keys"
-    prefill = find(request, plan)
+    if not request.packed:
+        return _follow(route, request, plan)
+    prefill = route.find(request, plan)
     if isinstance(prefill, str):
         return prefill
-    if not request.packed:
-        return _attend_with(prefill, request, plan)
-    found = {"attention_decode": flash_decode_kernel(request, plan)}
-    if plan.target.architecture == HOPPER:
-        found = {"attention_hopper_decode": hopper_decode_kernel(request, plan)} | found
-    decodes = [
-        kernel
-        for name, kernel in found.items()
-        if isinstance(kernel, Instance) and not turned_off(name, kernel.name)
-    ]
-    if not decodes:
+    for name, (match, short) in ROUTES.items():
+        if match is match_decode and short.architecture in (None, plan.target.architecture):
+            decode = short.find(request, plan)
+            if isinstance(decode, Instance) and not turned_off(name, decode.name):
+                break
+    else:
         return "HRX_DISABLE turns off the decode kernels, which take a packed batch's short sequences"
-    launches = AttentionLaunches(request, plan, VECTORS)
-    launches.attend(prefill, PREFILL_ROWS, MAX_EXTENT)
-    launches.attend(decodes[0], 1, PREFILL_ROWS - 1)
+    if call := prepare(request, plan, VECTORS):
+        route.attend(call, prefill, LONG_SEQUENCES)
+        short.attend(call, decode, SHORT_SEQUENCES)
     return None
 
 
-def match_decode(find: Finder, request: AttentionRequest, plan: Plan) -> str | None:
+def match_decode(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     if request.q_len >= PREFILL_ROWS and not request.listed:
         return f"takes up to {PREFILL_ROWS - 1} query rows, not {request.q_len}"
-    return _attend_with(find(request, plan), request, plan)
+    return _follow(route, request, plan)
 
 
-def match_mla(find: Finder, request: AttentionRequest, plan: Plan) -> str | None:
+def match_mla(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     k, v = request.k, request.v
     if not (
         v
@@ -73,39 +73,60 @@ def match_mla(find: Finder, request: AttentionRequest, plan: Plan) -> str | None
         return "takes v as a view of the first channels of k"
     if fault := stride_fault(k, VECTORS):
         return f"reads k in place, and {fault}"
-    return _narrow(request) or _attend_with(find(request, plan), replace(request, v=None), plan)
+    return _narrow(request) or _follow(route, replace(request, v=None), plan)
 
 
-def match_wide(find: Finder, request: AttentionRequest, plan: Plan) -> str | None:
-    return _narrow(request) or _attend_with(find(request, plan), request, plan)
+def match_wide(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
+    return _narrow(request) or _follow(route, request, plan)
 
 
 def match_general(request: AttentionRequest, plan: Plan) -> str | None:
     kernel = plan.instance("attention_general")
     if max(request.d, request.dv) > kernel.constants["head_dim"]:
         return f"takes head sizes up to {kernel.constants['head_dim']}, not d={request.d}, dv={request.dv}"
-    AttentionLaunches(request, plan, ELEMENTS).attend(kernel, 1, MAX_EXTENT)
+    sizes = [size for size in GENERAL_PREFILL_HEADS if max(request.d, request.dv) <= size]
+    if call := prepare(request, plan, ELEMENTS):
+        share = EVERY_SEQUENCE
+        if sizes and request.q_len >= PREFILL_ROWS and not request.listed:
+            attend(call, plan.instance(f"attention_general_prefill_d{sizes[0]}"), LONG_SEQUENCES)
+            if not request.packed:
+                return None
+            share = SHORT_SEQUENCES
+        attend(call, kernel, share)
     return None
 
 
-MATCHERS: dict[str, Matcher[AttentionRequest]] = {
-    "attention_hopper_prefill": OnlyOn(HOPPER, partial(match_prefill, hopper_prefill_kernel)),
-    "attention_prefill": partial(match_prefill, partial(flash_kernel, "attention_prefill")),
-    "attention_hopper_decode": OnlyOn(HOPPER, partial(match_decode, hopper_decode_kernel)),
-    "attention_decode": partial(match_decode, flash_decode_kernel),
-    "attention_hopper_listed_mla": OnlyOn(HOPPER, partial(match_mla, hopper_listed_mla_kernel)),
-    "attention_hopper_mla": OnlyOn(HOPPER, partial(match_mla, partial(hopper_wide_kernel, "mla"))),
-    "attention_hopper_wide": OnlyOn(HOPPER, partial(match_wide, partial(hopper_wide_kernel, "wide"))),
-    "attention_mla": partial(match_mla, partial(flash_kernel, "attention_mla")),
-    "attention_wide": partial(match_wide, partial(flash_kernel, "attention_wide")),
-    "attention_general": match_general,
+def _shared(prefix: str) -> Route:
+    return Route(partial(flash_kernel, prefix))
+
+
+ROUTES: dict[str, tuple[Callable[[Route, AttentionRequest, Plan], str | None], Route]] = {
+    "attention_hopper_prefill": (match_prefill, Route(hopper.prefill_kernel, hopper.prefill, HOPPER)),
+    "attention_prefill": (match_prefill, _shared("attention_prefill")),
+    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.attend, HOPPER)),
+    "attention_decode": (match_decode, _shared("attention_decode")),
+    "attention_hopper_listed_mla": (
+        match_mla,
+        Route(hopper.listed_mla_kernel, hopper.attend_in_clusters, HOPPER),
+    ),
+    "attention_hopper_mla": (match_mla, Route(partial(hopper.wide_kernel, "mla"), hopper.attend, HOPPER)),
+    "attention_hopper_wide": (match_wide, Route(partial(hopper.wide_kernel, "wide"), hopper.attend, HOPPER)),
+    "attention_mla": (match_mla, _shared("attention_mla")),
+    "attention_wide": (match_wide, _shared("attention_wide")),
 }
 
+MATCHERS: dict[str, Matcher[AttentionRequest]] = {
+    name: OnlyOn(route.architecture, partial(match, route)) if route.architecture else partial(match, route)
+    for name, (match, route) in ROUTES.items()
+} | {"attention_general": match_general}
 
-def _attend_with(kernel: Instance | str, request: AttentionRequest, plan: Plan) -> str | None:
+
+def _follow(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
+    kernel = route.find(request, plan)
     if isinstance(kernel, str):
         return kernel
-    AttentionLaunches(request, plan, VECTORS).attend(kernel, 1, MAX_EXTENT)
+    if call := prepare(request, plan, VECTORS):
+        route.attend(call, kernel, EVERY_SEQUENCE)
     return None
 
 

@@ -83,9 +83,15 @@ class AttentionRequest:
         return self.indices is not None or self.max_visible is not None
 
     @property
+    def key_bound(self) -> int:
+        """The capacity, for any cache length that shares this plan."""
+        return max(self.capacity, 1) if self.block_table else 1 << max(self.capacity - 1, 0).bit_length()
+
+    @property
     def slot_bound(self) -> int:
-        """The most keys or list slots that a row tile walks, for any cache length that shares this plan."""
+        """The most keys or list slots that a row tile walks."""
         if self.indices:
             return self.indices.shape[-1]
-        capacity = 1 << max(self.capacity - 1, 0).bit_length()
-        return min(capacity, self.window_left + self.q_len if self.max_visible is None else self.max_visible)
+        return min(
+            self.key_bound, self.window_left + self.q_len if self.max_visible is None else self.max_visible
+        )

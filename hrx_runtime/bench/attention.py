@@ -12,7 +12,7 @@ from ..attn.api import attention
 from ..attn.reference import NMSE_BOUNDS
 from ..dispatch.frameworks import Array
 from . import card
-from .case import Case, Contender, Contest
+from .case import Case, Contender, Contest, normal
 
 REFERENCE_ROWS = 1024
 
@@ -30,6 +30,12 @@ class Shape:
     """Keys that a query sees, itself included."""
     dense_mask: bool = False
     dtype: str = "bfloat16"
+    causal: bool = True
+    dv: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.dv or self.d
 
     def sees(self, query: Array, key: Array) -> Array:
         behind = query + (self.kv_len - self.q_len) - key
@@ -39,13 +45,15 @@ class Shape:
 def visible_keys(shape: Shape) -> Array:
     """Built in place: a difference of positions for each pair would take eight times the memory."""
     diagonal = shape.kv_len - shape.q_len
-    visible = torch.ones(shape.q_len, shape.kv_len, dtype=torch.bool, device="cuda").tril_(diagonal)
+    visible = torch.ones(shape.q_len, shape.kv_len, dtype=torch.bool, device="cuda")
+    if shape.causal:
+        visible.tril_(diagonal)
     return visible.triu_(diagonal - shape.window + 1) if shape.window else visible
 
 
 def reference(shape: Shape, q: Array, k: Array, v: Array, visible: Array, sinks: Array | None) -> Array:
     """In slices, so that the scores fit beside the inputs."""
-    out = torch.empty(q.shape, dtype=torch.float32, device=q.device)
+    out = torch.empty(*q.shape[:-1], v.shape[-1], dtype=torch.float32, device=q.device)
     for head in range(shape.q_heads):
         keys, values = (x[:, :, head * shape.kv_heads // shape.q_heads].double() for x in (k, v))
         for first in range(0, shape.q_len, REFERENCE_ROWS):
@@ -64,7 +72,7 @@ def nmse(expected: Array, out: Array) -> float:
     return float((out - expected).square().sum() / expected.square().sum())
 
 
-def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
+def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
     if backend == SDPBackend.EFFICIENT_ATTENTION and k.shape[2] != q.shape[2]:
         # It may refuse grouped heads, so transformers repeats them in each call.
         k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
@@ -72,13 +80,13 @@ def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None)
         return torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)),
             attn_mask=mask,
-            is_causal=mask is None and q.shape[1] > 1,
+            is_causal=causal,
             enable_gqa=True,
         ).transpose(1, 2)
 
 
-def _windowed_flash(q: Array, k: Array, v: Array, window: int) -> Array:
-    """SDPA has no window argument, but the kernel behind its flash back end does."""
+def _flash(q: Array, k: Array, v: Array, window: int | None) -> Array:
+    """SDPA has no window, and its causal mask starts at the first key. The kernel behind it does as we do."""
     return torch.ops.aten._flash_attention_forward(
         q,
         k,
@@ -90,8 +98,8 @@ def _windowed_flash(q: Array, k: Array, v: Array, window: int) -> Array:
         0.0,
         True,
         False,
-        window_size_left=window - 1,
-        window_size_right=0,
+        window_size_left=window and window - 1,
+        window_size_right=window and 0,
     )[0]
 
 
@@ -108,13 +116,22 @@ def _flex_with_sinks(shape: Shape, q: Array, k: Array, v: Array, sinks: Array) -
     return partial(torch.compile(attend, dynamic=False), q, k, v)
 
 
-def prepare(shape: Shape) -> Contest:
-    def normal(tokens: int, heads: int) -> Array:
-        return torch.randn(
-            shape.batch, tokens, heads, shape.d, dtype=getattr(torch, shape.dtype), device="cuda"
-        )
+def inputs(shape: Shape) -> tuple[Array, Array, Array]:
+    draw = partial(normal, shape.batch, dtype=getattr(torch, shape.dtype))
+    return (
+        draw(shape.q_len, shape.q_heads, shape.d),
+        draw(shape.kv_len, shape.kv_heads, shape.d),
+        draw(shape.kv_len, shape.kv_heads, shape.value_dim),
+    )
 
-    q, k, v = normal(shape.q_len, shape.q_heads), *(normal(shape.kv_len, shape.kv_heads) for _ in "kv")
+
+def useful_flops(shape: Shape, visible: Array) -> int:
+    scores = sum(int(rows.sum()) for rows in visible.split(REFERENCE_ROWS))
+    return 2 * shape.batch * shape.q_heads * (shape.d + shape.value_dim) * scores
+
+
+def prepare(shape: Shape) -> Contest:
+    q, k, v = inputs(shape)
     sinks = torch.randn(shape.q_heads, device="cuda") if shape.sinks else None
     visible = visible_keys(shape)
     mask = torch.where(visible, 0, -torch.inf).to(q.dtype)[None, None] if shape.dense_mask else None
@@ -126,12 +143,13 @@ def prepare(shape: Shape) -> Contest:
     def error(with_sinks: bool, out: Array) -> float:
         return nmse(expected(with_sinks), out)
 
+    causal = shape.causal and mask is None
     plain = {}
-    for name, backend in card.sdpa_backends().items():
-        if not shape.window:
-            plain[name] = partial(_sdpa, backend, q, k, v, mask)
+    for name, backend in card.sdpa_backends(shape.dtype).items():
+        if not shape.window and not (causal and 1 < shape.q_len < shape.kv_len):
+            plain[name] = partial(_sdpa, backend, q, k, v, mask, causal and shape.q_len > 1)
         elif backend == SDPBackend.FLASH_ATTENTION:
-            plain[name] = partial(_windowed_flash, q, k, v, shape.window)
+            plain[name] = partial(_flash, q, k, v, shape.window)
     peers = {
         name + ", no sinks" * shape.sinks: Contender(call, partial(error, False), rival=not shape.sinks)
         for name, call in plain.items()
@@ -140,16 +158,12 @@ def prepare(shape: Shape) -> Contest:
         peers["flex"] = Contender(_flex_with_sinks(shape, q, k, v, sinks), partial(error, True))
 
     window_size = (shape.window - 1 if shape.window else -1, -1)
-    ours = partial(attention, q, k, v, causal=mask is None, window_size=window_size, mask=mask, sinks=sinks)
+    ours = partial(attention, q, k, v, causal=causal, window_size=window_size, mask=mask, sinks=sinks)
     return Contest(
         ours=Contender(ours, partial(error, shape.sinks)),
         peers=peers,
         error_bound=NMSE_BOUNDS[shape.dtype],
-        flops=4
-        * shape.batch
-        * shape.q_heads
-        * shape.d
-        * sum(int(rows.sum()) for rows in visible.split(REFERENCE_ROWS)),
+        flops=useful_flops(shape, visible),
         least_bytes=sum(x.nbytes for x in (q, k, v, q, mask) if x is not None),
     )
 

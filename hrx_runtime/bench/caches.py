@@ -1,4 +1,4 @@
-"""Decode over the caches that servers hold: paged, quantised, and sparse MLA."""
+"""Attention over the caches and masks that programs hold: paged, quantised, block-sparse, and sparse MLA."""
 
 from functools import partial
 
@@ -8,46 +8,76 @@ from ..attn.api import attention
 from ..attn.reference import NMSE_BOUNDS
 from ..cache.api import append_kv
 from ..dispatch.frameworks import Array
-from .attention import Shape, nmse, reference
+from .attention import Shape, inputs, nmse, reference, useful_flops, visible_keys
 from .case import Case, Contender, Contest, normal
 
 D2 = Shape(32, 8, 128, 1, 4096, batch=64)
 PAGE_SIZE = 16
+BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
+MASK_BLOCK, MASK_DENSITY = 128, 0.1
 MLA_BATCH, MLA_HEADS, MLA_D, MLA_DV, MLA_SELECTED = 16, 64, 576, 512, 2048
 
 
-def _against_dense(kind: str) -> Contest:
-    q = normal(D2.batch, 1, D2.q_heads, D2.d)
-    k, v = (normal(D2.batch, D2.kv_len, D2.kv_heads, D2.d) for _ in "kv")
-    visible = torch.ones(1, D2.kv_len, dtype=torch.bool, device="cuda")
-    dense = Contender(partial(attention, q, k, v), partial(nmse, reference(D2, q, k, v, visible, None)))
+def against_dense(shape: Shape, kind: str) -> Contest:
+    """`kind` is "paged", "q8_0", "q4_0", "fp8", "ggml" or "block mask"."""
+    q, k, v = inputs(shape)
+    visible = visible_keys(shape)
+    attend = partial(attention, causal=shape.causal)
+    dense = Contender(partial(attend, q, k, v), partial(nmse, reference(shape, q, k, v, visible, None)))
+    caches, error = [k, v], dense.error
     if kind == "paged":
-        order = torch.randperm(D2.batch * D2.kv_len // PAGE_SIZE, device="cuda")
-        caches = [x.view(-1, PAGE_SIZE, D2.kv_heads, D2.d)[order] for x in (k, v)]
-        table, kv_lens = (
-            order.argsort().int().view(D2.batch, -1),
-            torch.full((D2.batch,), D2.kv_len, device="cuda"),
+        order = torch.randperm(shape.batch * shape.kv_len // PAGE_SIZE, device="cuda")
+        caches = [x.view(-1, PAGE_SIZE, shape.kv_heads, shape.d)[order] for x in (k, v)]
+        table = order.argsort().int().view(shape.batch, -1)
+        kv_lens = torch.full((shape.batch,), shape.kv_len, device="cuda")
+        ours = partial(attend, q, *caches, block_table=table, kv_lens=kv_lens)
+    elif kind == "ggml":
+        ours = partial(attention, q.float(), k, v, mask=torch.where(visible, 0, -torch.inf).half())
+    elif kind == "block mask":
+        blocks = (
+            torch.rand(shape.q_len // MASK_BLOCK, shape.kv_len // MASK_BLOCK, device="cuda") < MASK_DENSITY
         )
-        ours = Contender(partial(attention, q, *caches, block_table=table, kv_lens=kv_lens), dense.error)
+        visible = (
+            blocks.fill_diagonal_(True).repeat_interleave(MASK_BLOCK, 0).repeat_interleave(MASK_BLOCK, 1)
+        )
+        ours, error = (
+            partial(attend, q, k, v, mask=visible),
+            partial(nmse, reference(shape, q, k, v, visible, None)),
+        )
     else:
-        caches = [
-            torch.empty(*x.shape[:-1], D2.d // 32 * 34, dtype=torch.uint8, device="cuda") for x in (k, v)
-        ]
-        append_kv(
-            k, v, caches[0], caches[1], torch.arange(D2.batch * D2.kv_len, device="cuda").view(D2.batch, -1)
+        caches, values = _quantized(k, v, kind)
+        ours, error = (
+            partial(attend, q, *caches),
+            partial(nmse, reference(shape, q, values[0], values[1], visible, None)),
         )
-        expected = reference(D2, q, _q8_0_values(caches[0]), _q8_0_values(caches[1]), visible, None)
-        ours = Contender(partial(attention, q, *caches), partial(nmse, expected))
-    flops = 4 * q.numel() * D2.kv_len
     return Contest(
-        ours, {"ours on D2": dense}, NMSE_BOUNDS["bfloat16"], flops, sum(x.nbytes for x in (q, q, *caches))
+        Contender(ours, error),
+        {"ours, dense": dense},
+        NMSE_BOUNDS[shape.dtype],
+        useful_flops(shape, visible),
+        sum(x.nbytes for x in (q, q, *caches)),
     )
 
 
-def _q8_0_values(cache: Array) -> Array:
-    blocks = cache.unflatten(-1, (-1, 34))
-    scales = blocks[..., :2].contiguous().view(torch.float16).float()
-    return (blocks[..., 2:].view(torch.int8) * scales).flatten(-2)
+def _quantized(k: Array, v: Array, kind: str) -> tuple[list[Array], list[Array]]:
+    """The caches, and the numbers that they hold."""
+    if kind == "fp8":
+        caches = [x.to(torch.float8_e4m3fn) for x in (k, v)]
+        return caches, [cache.float() for cache in caches]
+    block_bytes = BLOCK_BYTES[kind]
+    caches = [x.new_empty(*x.shape[:-1], x.shape[-1] // 32 * block_bytes, dtype=torch.uint8) for x in (k, v)]
+    append_kv(
+        k, v, caches[0], caches[1], torch.arange(k.shape[0] * k.shape[1], device="cuda").view(k.shape[:2])
+    )
+    values = []
+    for cache in caches:
+        blocks = cache.unflatten(-1, (-1, block_bytes))
+        scales, codes = blocks[..., :2].contiguous().view(torch.float16).float(), blocks[..., 2:]
+        integers = (
+            codes.view(torch.int8) if kind == "q8_0" else torch.cat([codes & 15, codes >> 4], -1).float() - 8
+        )
+        values.append((integers * scales).flatten(-2))
+    return caches, values
 
 
 def _gathered(q: Array, k: Array, indices: Array) -> Array:
@@ -85,8 +115,8 @@ def _sparse_mla(kv_len: int, beside_mask: bool) -> Contest:
 
 
 CASES = [
-    Case("D5", "D2 in shuffled pages of 16", 0.95, partial(_against_dense, "paged")),
-    Case("D6", "D2 with a q8_0 cache", 1.6, partial(_against_dense, "q8_0")),
+    Case("D5", "D2 in shuffled pages of 16", 0.95, partial(against_dense, D2, "paged")),
+    Case("D6", "D2 with a q8_0 cache", 1.6, partial(against_dense, D2, "q8_0")),
     Case(
         "S1",
         "MLA decode, batch 16, 64:1, 2048 of 131072 keys",

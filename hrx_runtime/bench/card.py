@@ -3,9 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend
+
+from ..dispatch.registry import OPERATIONS
 
 RADEON_GIB = 14.0
 """Leaves a 16 GB card room for the runtime and a desktop, and Strix Halo's shared memory to its owner."""
@@ -20,8 +23,10 @@ def has_targets() -> bool:
     return "H100" in torch.cuda.get_device_name()
 
 
-def sdpa_backends() -> dict[str, SDPBackend]:
+def sdpa_backends(dtype: str = "bfloat16") -> dict[str, SDPBackend]:
     """By the names of the kernels behind them."""
+    if not is_radeon() and dtype == "float32":
+        return {"SDPA efficient": SDPBackend.EFFICIENT_ATTENTION}
     if not is_radeon():
         return {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FA2": SDPBackend.FLASH_ATTENTION}
     library = "CK" if torch.backends.cuda.preferred_rocm_fa_library().name == "Ck" else "AOTriton"
@@ -30,6 +35,25 @@ def sdpa_backends() -> dict[str, SDPBackend]:
         f"SDPA efficient ({library})": SDPBackend.EFFICIENT_ATTENTION,
         "SDPA math": SDPBackend.MATH,
     }
+
+
+def has_own_kernels() -> bool:
+    """Whether the library has kernels for this card alone, beside those that all cards share."""
+    return not is_radeon() and torch.cuda.get_device_capability() == (9, 0)
+
+
+@contextmanager
+def shared_kernels_only() -> Iterator[None]:
+    def forget_plans() -> None:
+        for operation in OPERATIONS.values():
+            operation.dispatcher.forget_plans()
+
+    with mock.patch.dict(os.environ, HRX_DISABLE=f"{os.environ.get('HRX_DISABLE', '')} *hopper*"):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 @contextmanager

@@ -36,7 +36,11 @@ class Contest:
 class Case:
     id: str
     shape: str
-    target: float
+    target: float | None
     """The wanted ratio of the best rival's time to ours."""
     prepare: Callable[[], Contest]
     """Allocates the inputs on the current GPU."""
+    shared: bool = False
+    """Whether the target is for the kernels that all cards share, which are then the ones timed."""
+    rivals: tuple[str, ...] | None = None
+    """The peers that the target was set against, where the card has them; None for all."""

@@ -4,21 +4,23 @@ import gc
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
-from . import attention, caches, card, delta, host, soak, sweep
+from . import attention, caches, card, delta, host, shared, soak, sweep
 from .case import Case
 from .report import Row, Timing, draw_chart, table
 from .timing import Limits, capture, device_microseconds, host_microseconds, measure_limits, scratch_bytes
 
-CASES: list[Case] = [*attention.CASES, *caches.CASES, *delta.CASES]
+CASES: list[Case] = [*shared.CASES, *attention.CASES, *caches.CASES, *delta.CASES]
 SWEEP: list[Case] = [*sweep.CASES, *delta.SWEEP]
 OURS = "ours"
+DEFAULT_PATH = "ours with Hopper's kernels"
 WRONG_PEER = 100
 """A peer that misses our error bound by this factor has done other work, such as ignoring a window."""
 
@@ -26,18 +28,24 @@ WRONG_PEER = 100
 def measure(case: Case, replays: int, limits: Limits) -> Row:
     torch.manual_seed(0)
     contest = case.prepare()
-    captured, refusals = {OURS: capture(contest.ours.call)}, {}
-    for name, peer in contest.peers.items():
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                captured[name] = capture(peer.call)
-        except Exception as refusal:  # Triton's and Inductor's errors have no narrower base
-            refusals[name] = (
-                "out of memory"
-                if isinstance(refusal, torch.OutOfMemoryError)
-                else str(refusal).partition("\n")[0]
-            )
+    captured, refusals = {}, {}
     contenders = {OURS: contest.ours, **contest.peers}
+    if case.shared and card.has_own_kernels():
+        contenders[DEFAULT_PATH] = replace(contest.ours, rival=False)
+        captured[DEFAULT_PATH] = capture(contest.ours.call)
+    with card.shared_kernels_only() if case.shared else nullcontext():
+        captured[OURS] = capture(contest.ours.call)
+        host_time, scratch = host_microseconds(contest.ours.call), scratch_bytes(contest.ours.call)
+        for name, peer in contest.peers.items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    captured[name] = capture(peer.call)
+            except Exception as refusal:  # Triton's and Inductor's errors have no narrower base
+                refusals[name] = (
+                    "out of memory"
+                    if isinstance(refusal, torch.OutOfMemoryError)
+                    else str(refusal).partition("\n")[0]
+                )
     times = device_microseconds(list(captured.values()), replays)
     peers = {
         name: Timing(microseconds, contenders[name].error(captured[name].result))
@@ -46,7 +54,8 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
     ours = peers.pop(OURS)
     for name in [name for name, peer in peers.items() if not peer.error < WRONG_PEER * contest.error_bound]:
         refusals[name] = f"its result is wrong, with an error of {peers.pop(name).error:.2g}"
-    rivals = [name for name in peers if contest.peers[name].rival]
+    rivals = [name for name in peers if contenders[name].rival]
+    rivals = [name for name in rivals if name in (case.rivals or ())] or rivals
     return Row(
         id=case.id,
         shape=case.shape,
@@ -60,19 +69,24 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
         tflops=contest.flops / ours.microseconds / 1e6,
         gigabytes_per_second=contest.least_bytes / ours.microseconds / 1e3,
         share_of_limit=limits.least_microseconds(contest.flops, contest.least_bytes) / ours.microseconds,
-        host_microseconds=host_microseconds(contest.ours.call),
-        scratch_bytes=scratch_bytes(contest.ours.call),
+        host_microseconds=host_time,
+        scratch_bytes=scratch,
     )
 
 
-def select(ids: Sequence[str]) -> list[Case]:
-    known = {case.id: [case] for case in (*CASES, *SWEEP)} | {"SWEEP": SWEEP}
+def select(ids: Sequence[str], shared_kernels: bool = False) -> list[Case]:
+    """With `shared_kernels`, every row is timed on those; one whose target is not for them then has none."""
+    known = {case.id: [case] for case in (*CASES, *SWEEP)} | {"SWEEP": SWEEP, "SHARED": shared.CASES}
     if unknown := [name for name in ids if name.upper() not in known]:
         choices = ", ".join(case.id for case in CASES)
         raise ValueError(
-            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, sweep or its rows"
+            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, shared, sweep or its rows"
         )
-    return [case for name in ids for case in known[name.upper()]] or CASES
+    cases = [case for name in ids for case in known[name.upper()]] or CASES
+    return [
+        replace(case, shared=True, target=None) if shared_kernels and not case.shared else case
+        for case in cases
+    ]
 
 
 def run_suite(name: str, memory_gib: float | None = None) -> bool:

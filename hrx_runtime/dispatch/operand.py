@@ -70,6 +70,12 @@ class Operand:
     def axes(self) -> tuple[int, ...]:
         return self.slot_axes or tuple(range(self.rank))
 
+    def permuted(self, *order: int) -> Self:
+        shape, stride_bytes, axes = (
+            tuple(values[axis] for axis in order) for values in (self.shape, self.stride_bytes, self.axes)
+        )
+        return replace(self, shape=shape, stride_bytes=stride_bytes, slot_axes=axes)
+
     def with_new_axis(self, position: int) -> Self:
         def inserted(values: tuple[int, ...], value: int) -> tuple[int, ...]:
             return (*values[:position], value, *values[position:])

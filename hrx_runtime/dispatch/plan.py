@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -81,6 +82,7 @@ class Plan:
     """Whether the plan holds for every length of the growing axes up to the next power of two."""
     matcher: str = ""
     """The name of the one that took the call."""
+    workspace_in_use_bytes: int = 0
     _copy_backs: list[tuple[Operand, Operand]] = field(default_factory=list)
 
     @property
@@ -140,9 +142,19 @@ class Plan:
         self.written.append(operand)
 
     def temporary(self, name: str, dtype: str, shape: tuple[int, ...]) -> Operand:
-        operand = self._buffer(name, dtype, shape, self.workspace_bytes)
-        self.workspace_bytes += ceil_div(operand.size * operand.element_bytes, VECTOR_BYTES) * VECTOR_BYTES
+        operand = self._buffer(name, dtype, shape, self.workspace_in_use_bytes)
+        self.workspace_in_use_bytes += (
+            ceil_div(operand.size * operand.element_bytes, VECTOR_BYTES) * VECTOR_BYTES
+        )
+        self.workspace_bytes = max(self.workspace_bytes, self.workspace_in_use_bytes)
         return operand
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Temporaries made inside are for the launches made inside; later ones reuse their memory."""
+        in_use_bytes = self.workspace_in_use_bytes
+        yield
+        self.workspace_in_use_bytes = in_use_bytes
 
     def read(self, operand: Operand, access: Access = ELEMENTS) -> Operand:
         """The operand as a kernel can read it: itself, or a copy that is made first."""

@@ -4,7 +4,7 @@ Only whole buffers are moved, so none of the library's own kernels runs and none
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ class MissingTypeError(Exception):
     """The library cannot hold arrays of a type."""
 
 
-class Library(Protocol):
+class Library(Hashable, Protocol):
     name: str
     version: str
     """With that of its GPU runtime."""

@@ -46,22 +46,27 @@ def test_fully_masked_row_is_positive_zero(backend, rng, dtype, q_len):
 @pytest.mark.parametrize(
     ("d", "dv", "kernel"),
     [
-        (8, 8, "d64"),
+        (8, 8, "d32 d64"),
         (64, 64, "d64"),
-        (96, 96, "d128"),
+        (72, 72, "d80 d128"),
+        (96, 96, "d96 d128"),
         (128, 128, "d128"),
         (64, 128, "d128"),
-        (192, 128, "d256"),
+        (192, 128, "d192 d256"),
         (256, 256, "d256"),
         (1, 1, "general"),
         (100, 37, "general"),
         (576, 512, "wide"),
+        (640, 640, "wide_d1024"),
+        (1024, 1024, "wide_d1024"),
         (5, 576, "general"),
+        (1021, 1023, "general"),
     ],
 )
 def test_head_sizes(backend, rng, dtype, q_len, d, dv, kernel):
     q, k, v = random_qkv(rng, q_len, 200, heads=(4, 2), d=d, dv=dv, dtype=dtype)
-    assert kernel in backend.explain(hrx.attention, q, k, v).kernels[0]
+    launched = backend.explain(hrx.attention, q, k, v).kernels[0]
+    assert any(part in launched for part in kernel.split())  # only the shared prefill has the finer sizes
     assert_accurate(backend, q, k, v, causal=True)
 
 

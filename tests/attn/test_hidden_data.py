@@ -10,6 +10,7 @@ import pytest
 from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, each_16_bit_type, normal, random_qkv
 
 import hrx_runtime as hrx
+from hrx_runtime.dispatch.switches import turned_off
 from hrx_runtime.dispatch.targets import HOPPER, target_for
 
 FINITE = {
@@ -163,7 +164,7 @@ def test_a_draft_leaves_other_branches_alone(backend, rng, dtype, shape, q_len, 
     q, k, v = random_qkv(rng, q_len, 90, heads=(4, 1), d=d, dtype=dtype)
     drafted, rows, options = draft(shape, q_len)
     plan = backend.explain(hrx.attention, q, k, v, return_lse=True, **options)
-    if plan.target.architecture == HOPPER:
+    if plan.target.architecture == HOPPER and not turned_off(f"attention_hopper_{hopper_kernel}"):
         assert_reaches(plan, hopper_kernel, dtype)
     for queries in (q, q.astype(FLOAT32)):
         assert_inert(backend, rng, queries, k, v, drafted, FINITE, rows=rows, **options)

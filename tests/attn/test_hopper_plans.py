@@ -6,7 +6,7 @@ import pytest
 
 from hrx_runtime import _native
 from hrx_runtime.attn.api import ATTENTION
-from hrx_runtime.attn.launches import divisor_fields
+from hrx_runtime.attn.arguments import divisor_fields
 from hrx_runtime.dispatch.operand import Operand, packed_stride_bytes
 from hrx_runtime.dispatch.targets import target_for
 
@@ -40,6 +40,10 @@ def plan_for(q_len, kv_len=4096, d=128, batch=1, architecture="sm_90", arrays=No
     return ATTENTION.plan(operands, tuple((OPTIONS | options).values()), target_for(architecture))
 
 
+def attending(plan):
+    return [name for name in plan.kernels if "schedule" not in name and "merge" not in name]
+
+
 def caches(dtype, row, v_row=None, batch=1, keys=4096, heads=8):
     return {"k": (dtype, (batch, keys, heads, row)), "v": (dtype, (batch, keys, heads, v_row or row))}
 
@@ -47,7 +51,7 @@ def caches(dtype, row, v_row=None, batch=1, keys=4096, heads=8):
 @pytest.mark.parametrize(
     ("call", "kernel"),
     [
-        ({"q_len": 16}, "prefill_d128"),
+        ({"q_len": 16, "kv_len": 1024}, "prefill_d128"),
         ({"q_len": 500, "d": 192}, "prefill_d256"),
         ({"q_len": 500, "d": 64, "window_size": (127, 0)}, "window_d64"),
         ({"q_len": 500, "d": 64, "window_size": (1023, 0)}, "prefill_d64"),
@@ -87,6 +91,19 @@ def test_declined(call, matcher, reason):
     plan = plan_for(**call)
     assert reason in plan.declined[f"attention_hopper_{matcher}"]
     assert not any("hopper" in kernel or "general" in kernel for kernel in plan.kernels)
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels"),
+    [
+        ({"q_len": 16}, ["prefill"]),
+        ({"q_len": 128, "kv_len": 16384}, ["prefill"]),
+        ({"q_len": 129, "kv_len": 16384}, ["hopper_prefill"]),
+        ({"q_len": 16, "arrays": {"kv_lens": ("int32", (1,))}}, ["prefill", "hopper_prefill"]),
+    ],
+)
+def test_a_few_queries_on_many_keys_go_to_the_kernel_that_can_split_them(call, kernels):
+    assert attending(plan_for(**call)) == [f"attention_{kernel}_d128_bfloat16" for kernel in kernels]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +186,7 @@ def test_mla_over_lists_takes_one_launch(shape):
 def test_other_mla_lists_stay_with_the_general_mla_kernel(shape, options, reason):
     plan = plan_for(1, arrays=listed_mla(**shape), **options)
     assert reason in plan.declined["attention_hopper_listed_mla"]
-    assert plan.kernels[0] in ("attention_hopper_mla_bfloat16", "attention_hopper_masked_mla_bfloat16")
+    assert attending(plan) in (["attention_hopper_mla_bfloat16"], ["attention_hopper_masked_mla_bfloat16"])
 
 
 @pytest.mark.parametrize("shape", [{"batch": 0}, {"q_len": 0}, {"heads": 0}])
@@ -191,16 +208,16 @@ def test_short_sequences_of_a_packed_batch_get_the_kernel_that_they_would_alone(
         "cu_seqlens_k": ("int32", (3,)),
     }
     prefill = "attention_prefill_quantized_d128_bfloat16"
-    assert plan_for(0, arrays=arrays).kernels == [prefill, "attention_hopper_cluster_q8_d128_bfloat16"]
+    assert attending(plan_for(0, arrays=arrays)) == [prefill, "attention_hopper_cluster_q8_d128_bfloat16"]
     monkeypatch.setenv("HRX_DISABLE", "attention_hopper_decode")
-    assert plan_for(0, arrays=arrays).kernels[:2] == [prefill, "attention_decode_quantized_d128_bfloat16"]
+    assert attending(plan_for(0, arrays=arrays)) == [prefill, "attention_decode_quantized_d128_bfloat16"]
     monkeypatch.setenv("HRX_DISABLE", "attention*_decode")
     assert "turns off the decode kernels" in plan_for(0, arrays=arrays).declined["attention_prefill"]
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 6, 7, 641, 2**20, 2**20 + 1, 2**29])
 def test_the_kernels_divide_exactly_with_the_hosts_inverse(divisor):
-    """`attention_divide` is `divide` of hip/attention/params.h, compiled for the host."""
+    """`attention_divide` is `divide` of hip/attention/division.h, compiled for the host."""
     inverse, shift = divisor_fields("by", divisor).values()
     largest_multiple = (2**31 - 1) // divisor * divisor
     for n in (0, divisor - 1, divisor, largest_multiple - 1, largest_multiple, 2**31 - 1):

@@ -17,13 +17,13 @@ each_kernel = pytest.mark.parametrize("q_len", [2, 40], ids=["decode", "prefill"
 @each_type
 @each_format
 @each_kernel
-@pytest.mark.parametrize("d", [32, 64, 128, 256, 320])
+@pytest.mark.parametrize("d", [32, 64, 128, 256, 320, 512])
 def test_accuracy(backend, rng, dtype, storage, q_len, d):
     q = normal(rng, (1, q_len, 4, d), dtype)
     (k, k_values), (v, v_values) = (random_cache(rng, (1, 200, 2, d), storage) for _ in "kv")
     options = {"causal": True, "sinks": normal(rng, 4), "k_scale": 0.7, "v_scale": -1.3}
     plan = backend.explain(hrx.attention, q, k, v, **options)
-    assert re.search("quantized|q8" if d <= 256 else "general", plan.kernels[0])
+    assert re.search("quantized|q8", plan.kernels[0])
     assert not plan.densified
     out = backend.attention(q, k, v, **options)
     assert nmse(out, attention_reference(q, k_values, v_values, **options)[0]) < NMSE_BOUNDS[dtype.name]

@@ -115,15 +115,15 @@ def test_guard(argument, good, bad, error, message):
 
 
 def test_unsupported_lists_every_kernel():
-    hrx.attention(*[ones(1, 2, 1, 576)] * 3)
+    hrx.attention(*[ones(1, 2, 1, 1024)] * 3)
     with pytest.raises(hrx.UnsupportedError) as refusal:
-        hrx.attention(*[ones(1, 2, 1, 584)] * 3)
+        hrx.attention(*[ones(1, 2, 1, 1032)] * 3)
     assert str(refusal.value).splitlines()[1:] == [
         "  attention_prefill: takes 16 or more query rows, not 2",
-        "  attention_decode: takes head sizes up to d=256, dv=256, not d=584, dv=584",
-        "  attention_mla: takes head sizes up to d=576, dv=512, not d=584, dv=584",
-        "  attention_wide: takes head sizes up to d=576, dv=512, not d=584, dv=584",
-        "  attention_general: takes head sizes up to 576, not d=584, dv=584",
+        "  attention_decode: takes head sizes up to d=256, dv=256, not d=1032, dv=1032",
+        "  attention_mla: takes head sizes up to d=576, dv=512, not d=1032, dv=1032",
+        "  attention_wide: takes head sizes up to d=1024, dv=1024, not d=1032, dv=1032",
+        "  attention_general: takes head sizes up to 1024, not d=1032, dv=1032",
     ]
 
 

@@ -7,7 +7,6 @@ import pytest
 from support import assert_same_bits, normal, random_qkv
 
 import hrx_runtime as hrx
-from hrx_runtime import _native
 from hrx_runtime.attn.api import ATTENTION
 from hrx_runtime.attn.reference import attention_reference, nmse
 from hrx_runtime.dispatch import targets
@@ -30,7 +29,7 @@ def plan_for(architecture, q_len, kv_len, d=128, batch=1, dtype="bfloat16"):
 @pytest.mark.parametrize(
     ("shape", "kernels", "declined"),
     [
-        ((16, 4096), ["attention_prefill_d128_bfloat16"], "up to 15 query rows, not 16"),
+        ((16, 512), ["attention_prefill_d128_bfloat16"], "up to 15 query rows, not 16"),
         (
             (15, 4096),
             ["attention_decode_d128_bfloat16", "attention_merge_splits"],
@@ -38,8 +37,9 @@ def plan_for(architecture, q_len, kv_len, d=128, batch=1, dtype="bfloat16"):
         ),
         ((1, 128), ["attention_decode_d128_bfloat16"], "attention_decode is preferred"),
         ((1, 100, 136), ["attention_decode_d256_bfloat16"], "16 or more"),
-        ((64, 100, 100), ["attention_general"], "multiples of 8, not d=100"),
-        ((64, 100, 64, 1, "float32"), ["attention_general"], "float16 or bfloat16 keys, not float32"),
+        ((64, 100, 100), ["attention_general_prefill_d128"], "multiples of 8, not d=100"),
+        ((64, 100, 64, 1, "float32"), ["attention_general_prefill_d64"], "keys, not float32"),
+        ((15, 100, 64, 1, "float32"), ["attention_general"], "float16 or bfloat16 keys, not float32"),
     ],
 )
 def test_choice_of_kernel(architecture, shape, kernels, declined):
@@ -58,14 +58,6 @@ def test_no_score_matrix():
 @pytest.mark.parametrize(("kv_len", "heads"), [(8192, 1), (2048, 4), (16, 24), (400, 12)])
 def test_as_many_kv_heads_run_together_as_fit_the_l2(kv_len, heads):
     assert plan_for("gfx1100", 512, kv_len, batch=3).steps[0].fields["heads_together"] == heads
-
-
-@pytest.mark.parametrize("short_splits", [6, 8])
-def test_split_limit_never_falls_as_a_cache_grows(short_splits):
-    limits = [_native.attention_split_limit(keys, 7, short_splits, 1) for keys in range(20000)]
-    assert limits[short_splits * 128] == limits[short_splits * 256] == short_splits
-    assert limits == sorted(limits)
-    assert (limits[0], limits[-1]) == (1, 64)
 
 
 @pytest.mark.parametrize(

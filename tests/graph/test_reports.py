@@ -95,19 +95,19 @@ def test_host_nodes_in_a_gpus_graph_are_off_the_device_and_split_it(monkeypatch)
 
 def test_a_refusal_says_all_that_is_known_of_the_node(rng):
     def step(graph, q, cache):
-        out = hrx.attention(hrx.l2_norm(q), cache[:, 1:, :, :600], cache[:, 1:, :, 8:72])
+        out = hrx.attention(hrx.l2_norm(q), cache[:, 1:, :, :1100], cache[:, 1:, :, 8:72])
         return hrx.l2_norm(out), hrx.copy(out)
 
     with pytest.raises(hrx.UnsupportedError) as refusal:
-        plan_of(step, normal(rng, (1, 1, 2, 600)), normal(rng, (1, 5, 1, 640)))
+        plan_of(step, normal(rng, (1, 1, 2, 1100)), normal(rng, (1, 5, 1, 1140)))
     for part in (
         "node 1 (attention), recorded at test_reports.py:",
         "attention_prefill: takes 16 or more query rows, not 1",
-        "attention_general: takes head sizes up to 576",
+        "attention_general: takes head sizes up to 1024",
         "consumers: node 2 (l2_norm), node 3 (copy)",
-        "at offset 0 of temporary out@0 (2400 bytes on the host); written by node 0 (l2_norm)",
-        "v: read, float16 (1, 4, 1, 64), byte strides (6400, 1280, 1280, 2), at offset 16 of storage k@1",
-        "(5040 bytes on the host); overlaps k",
+        "at offset 0 of temporary out@0 (4400 bytes on the host); written by node 0 (l2_norm)",
+        "v: read, float16 (1, 4, 1, 64), byte strides (11400, 2280, 2280, 2), at offset 16 of storage k@1",
+        "(9040 bytes on the host); overlaps k",
     ):
         assert part in str(refusal.value)
 

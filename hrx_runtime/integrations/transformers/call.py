@@ -7,7 +7,7 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 from transformers.utils.import_utils import is_tracing
 
-from ..._native import PREFILL_ROWS
+from ...attn.division import PREFILL_ROWS
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
 from . import masks, texts

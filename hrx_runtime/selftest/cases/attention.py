@@ -25,12 +25,19 @@ def measure(dtype: str) -> Measure:
     return Measure("NMSE", nmse, NMSE_BOUNDS[dtype])
 
 
-def _inputs(source: Source, phase: str, dtype: str, d: int, dv: int | None = None) -> dict[str, Any]:
+def _inputs(
+    source: Source,
+    phase: str,
+    dtype: str,
+    d: int,
+    dv: int | None = None,
+    heads: tuple[int, int] | None = None,
+) -> dict[str, Any]:
     """Two causal sequences with sinks. A decode is long enough to be split."""
     prefill = phase == "prefill"
     q_len = source.size(17, 203) if prefill else 2
     capacity = source.size(80, 624) if prefill else source.size(304 if d > 256 else 144, 2320)
-    q_heads, kv_heads = source.size(2, 8), source.size(1, 1 if d > 256 else 2)
+    q_heads, kv_heads = heads or (source.size(2, 8), source.size(1, 1 if d > 256 else 2))
     return {
         "q": source.normal(dtype, 2, q_len, q_heads, d),
         "k": source.normal(dtype, 2, capacity, kv_heads, d),
@@ -72,8 +79,9 @@ def _dequantised(stored: NDArray[np.uint8], stored_as: CacheFormat) -> NDArray[n
     return np.asarray(scales * codes.view(np.int8)).reshape(*stored.shape[:-1], -1)
 
 
-def _quantised(phase: str, dtype: str, d: int, source: Source) -> Problem:
-    arguments = _inputs(source, phase, dtype, d)
+def _quantised(phase: str, dtype: str, d: int, source: Source, *, repacked: bool = False) -> Problem:
+    heads = (source.size(31, 8), source.size(1, 2)) if repacked else (2, 1)
+    arguments = _inputs(source, phase, dtype, d, heads=heads if phase == "prefill" else None)
     formats = {"k": CacheFormat.Q8_0, "v": CacheFormat.Q4_0}
     stored = {name: quantise_blocks(arguments[name], formats[name]) for name in formats}
     problem = _problem(arguments | {name: _dequantised(stored[name], formats[name]) for name in formats})
@@ -81,7 +89,8 @@ def _quantised(phase: str, dtype: str, d: int, source: Source) -> Problem:
 
 
 def _fp8(phase: str, source: Source) -> Problem:
-    arguments = _inputs(source, phase, "bfloat16", 128) | {"k_scale": 0.75, "v_scale": 3.0}
+    arguments = _inputs(source, phase, "bfloat16", 128)
+    arguments.update(k_scale=0.75, v_scale=3.0)
     stored = {name: arguments[name].astype(ml_dtypes.float8_e4m3fn) for name in "kv"}
     problem = _problem(arguments | {name: x.astype(arguments["q"].dtype) for name, x in stored.items()})
     return replace(problem, arguments={**problem.arguments, **stored})
@@ -165,7 +174,7 @@ def _paged(phase: str, source: Source) -> Problem:
 
 def _masked(phase: str, source: Source, *, listed: bool = False) -> Problem:
     """With every change to the scores and to the result."""
-    arguments = _inputs(source, phase, "bfloat16", 64)
+    arguments = _inputs(source, phase, "bfloat16", 64, heads=(source.size(2, 8), 2))
     q, (batch, capacity) = arguments["q"], arguments["k"].shape[:2]
     unseen = source.rng.random((batch, capacity)) < 0.3
     visible = ~unseen[:, None, None] & (source.rng.random((batch, 1, q.shape[1], capacity)) < 0.8)
@@ -226,9 +235,21 @@ _SHAPES = list(product(PHASES, MATRIX_TYPES, (64, 128, 256)))
 CASES: dict[str, Case] = {
     **{f"attention {p} d{d} {t}": partial(_dense, p, t, d, None) for p, t, d in _SHAPES},
     **{f"attention {p} d{d} {t} quantised": partial(_quantised, p, t, d) for p, t, d in _SHAPES},
+    **{
+        f"attention prefill d{d} {t}": partial(_dense, "prefill", t, d, dv)
+        for t in MATRIX_TYPES
+        for d, dv in ((32, 32), (80, 72), (96, 96), (192, 128))
+    },
+    **{f"attention repacked {t}": partial(_quantised, "prefill", t, 64, repacked=True) for t in MATRIX_TYPES},
+    **{f"attention wide {t} quantised": partial(_quantised, "decode", t, 512) for t in MATRIX_TYPES},
+    **{f"attention wide d640 {t}": partial(_dense, "prefill", t, 640, None) for t in MATRIX_TYPES},
     **{f"attention wide {t}": partial(_dense, "prefill", t, 576, 512) for t in MATRIX_TYPES},
     **{f"attention mla {t}": partial(_mla, t) for t in MATRIX_TYPES},
     "attention general float32": partial(_dense, "decode", "float32", 50, 27),
+    **{
+        f"attention general prefill d{d} float32": partial(_dense, "prefill", "float32", d, dv)
+        for d, dv in ((64, 64), (111, 59), (136, 200))
+    },
     **{f"attention {p} paged": partial(_paged, p) for p in PHASES},
     **{f"attention {p} masked": partial(_masked, p) for p in PHASES},
     **{f"attention {p} fp8": partial(_fp8, p) for p in PHASES},

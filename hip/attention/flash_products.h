@@ -1,0 +1,106 @@
+// The two products of a wave's tiles, with K's and V's operands read from LDS ahead of their use.
+#pragma once
+
+#include "arch/read_ahead.h"
+#include "attention/flash_shape.h"
+
+namespace hrx::attention {
+
+// sums += left * right, where `left(row_tile, step)` and `right.take(step, column_tile)` give the operands.
+template <class Element, int Steps, bool Hiding = false, int RowTiles, int ColumnTiles, class Left,
+          class Right>
+HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& left, Right& right) {
+  HRX_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    const auto lefts = OperandTile<Element, RowTiles, 1>::of(
+        [&](int row, int) HRX_INLINE_LAMBDA { return left(row, step); });
+    HRX_UNROLL
+    for (int column = 0; column < ColumnTiles; ++column) {
+      const Operand operand = right.take(step, column);
+      HRX_UNROLL
+      for (int row = 0; row < RowTiles; ++row) {
+        if constexpr (Hiding) {
+          multiply_add_hiding<Element>(sums[row][column], lefts(row, 0), operand);
+        } else {
+          multiply_add<Element>(sums[row][column], lefts(row, 0), operand);
+        }
+        settle(sums[row][column].value);
+      }
+    }
+  }
+}
+
+template <class Shape>
+class Products {
+  using Element = typename Shape::Element;
+  using Scores = typename Shape::Scores;
+  static constexpr int kScoreChunks = sizeof(Scores) / kChunkBytes;
+
+ public:
+  // Where waves that divide the channels leave their parts of the scores.
+  using ScoreParts = Chunk[Shape::kWaves][kScoreChunks][kWaveSize];
+
+  // Q * K^T over this wave's keys and channels.
+  template <class Queries, class Keys>
+  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k) {
+    auto keys = read_ahead<Shape::kDepthTiles, Shape::kKeyTiles, Shape::kOperandsAhead>(
+        [&](int step, int key_tile) HRX_INLINE_LAMBDA {
+          return k.right_operand(Shape::first_key() + key_tile * kTileSize,
+                                 Shape::first_depth() + step * kTileSize);
+        });
+    Scores sums = {};
+    add_product<Element, Shape::kDepthTiles>(sums, q, keys);
+    return sums;
+  }
+
+  // Every wave adds the parts in the same order, so all of them go on with the same scores.
+  static HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& parts) {
+    const auto score = [&](int chunk, int word) HRX_INLINE_LAMBDA -> float& {
+      return scores[chunk / 2 / Shape::kKeyTiles][chunk / 2 % Shape::kKeyTiles].value[chunk % 2 * 4 + word];
+    };
+    HRX_UNROLL
+    for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+      Chunk part;
+      HRX_UNROLL
+      for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(score(chunk, i));
+      store_whole(parts[wave_index()][chunk][lane_index()], part);
+    }
+    barrier();
+    const int first_wave = wave_index() - Shape::channel_wave();
+    HRX_UNROLL
+    for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+      HRX_UNROLL
+      for (int wave = 0; wave < Shape::kChannelWaves; ++wave) {
+        const Chunk part = load_whole(parts[first_wave + wave][chunk][lane_index()]);
+        HRX_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float term = bit_cast<float>(part.word[i]);
+          score(chunk, i) = wave == 0 ? term : score(chunk, i) + term;
+        }
+      }
+    }
+  }
+
+  // sums += weights * V. `hiding` says that a live key is hidden from some rows.
+  template <class Values>
+  static HRX_DEVICE void add_weighted(typename Shape::Values& sums, const Scores& weights, const Values& v,
+                                      bool hiding) {
+    const auto column = [&](int key_tile, int column_tile) HRX_INLINE_LAMBDA {
+      return v.right_operand(Shape::first_key() + key_tile * kTileSize,
+                             Shape::first_channel() + column_tile * kTileSize);
+    };
+    auto columns = read_ahead<Shape::kKeyTiles, Shape::kChannelTiles, Shape::kOperandsAhead>(column);
+    const auto left = narrowed<Element>(weights);
+    // Two ifs that the compiler cannot join: for an if-else it keeps a second copy of the accumulators.
+    int done = false;
+    if (kZeroProductsMoveSums && hiding) {
+      HRX_SIDE_PATH("hidden scores");
+      auto own_columns = read_ahead<Shape::kKeyTiles, Shape::kChannelTiles, 0>(column);
+      add_product<Element, Shape::kKeyTiles, true>(sums, left, own_columns);
+      done = pinned_uniform(true);
+    }
+    if (!done) add_product<Element, Shape::kKeyTiles>(sums, left, columns);
+  }
+};
+
+}  // namespace hrx::attention

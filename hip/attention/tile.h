@@ -1,0 +1,115 @@
+// A wave's matrices in registers, and the numbers that go with their rows.
+#pragma once
+
+#include "common/math.h"
+
+namespace hrx::attention {
+
+// A float for each row of which this lane holds a part. The lanes of a row may hold different ones.
+template <int RowTiles>
+struct RowVector {
+  static constexpr int kRows = RowTiles * kRowSlots;
+  float value[kRows];
+
+  // Which of the wave's rows that is.
+  static HRX_DEVICE int wave_row(int lane, int row) {
+    return row / kRowSlots * kTileSize + accumulator_row(lane, row % kRowSlots);
+  }
+
+  template <class Function>
+  static HRX_DEVICE RowVector of(const Function& of_row) {
+    RowVector vector;
+    HRX_UNROLL
+    for (int row = 0; row < kRows; ++row) vector.value[row] = of_row(row);
+    return vector;
+  }
+  static HRX_DEVICE RowVector all(float x) {
+    return of([&](int) HRX_INLINE_LAMBDA { return x; });
+  }
+  template <class Predicate>
+  static HRX_DEVICE bool any(const Predicate& holds) {
+    bool found = false;
+    HRX_UNROLL
+    for (int row = 0; row < kRows; ++row) found |= holds(row);
+    return found;
+  }
+
+  HRX_DEVICE float& operator[](int row) { return value[row]; }
+  HRX_DEVICE float operator[](int row) const { return value[row]; }
+};
+
+// RowTiles x ColumnTiles accumulators of 16 x 16.
+template <int RowTiles, int ColumnTiles>
+struct FloatTile {
+  using Rows = RowVector<RowTiles>;
+  Accumulator part[RowTiles][ColumnTiles];
+
+  HRX_DEVICE auto& operator[](int row_tile) { return part[row_tile]; }
+  HRX_DEVICE const auto& operator[](int row_tile) const { return part[row_tile]; }
+
+  // Calls `body(element, column)` for this lane's part of one row. Columns count from that of `lane`'s.
+  template <class Body>
+  HRX_DEVICE void each_in_row(int row, int lane, const Body& body) {
+    HRX_UNROLL
+    for (int tile = 0; tile < ColumnTiles; ++tile) {
+      HRX_UNROLL
+      for (int e = 0; e < Accumulator::kElements; ++e) {
+        if (row_slot(e) != row % kRowSlots) continue;
+        body(part[row / kRowSlots][tile].value[e], tile * kTileSize + accumulator_column(lane, e));
+      }
+    }
+  }
+
+  // Replaces each element by `function(element, row)`.
+  template <class Function>
+  HRX_DEVICE void map(const Function& function) {
+    HRX_UNROLL
+    for (int row = 0; row < Rows::kRows; ++row) {
+      each_in_row(row, 0, [&](float& x, int) HRX_INLINE_LAMBDA { x = function(x, row); });
+    }
+  }
+  HRX_DEVICE void operator*=(const Rows& factors) {
+    map([&](float x, int row) HRX_INLINE_LAMBDA { return x * factors[row]; });
+  }
+  HRX_DEVICE void operator-=(const Rows& origins) {
+    map([&](float x, int row) HRX_INLINE_LAMBDA { return x - origins[row]; });
+  }
+
+  // The largest of `least` and this lane's part of each row.
+  HRX_DEVICE Rows lane_max(Rows least) {
+    map([&](float x, int row) HRX_INLINE_LAMBDA { return least[row] = max_number(least[row], x), x; });
+    return least;
+  }
+  HRX_DEVICE void add_lane_sums(Rows& sums) {
+    map([&](float x, int row) HRX_INLINE_LAMBDA { return sums[row] += x, x; });
+    HRX_UNROLL
+    for (float& sum : sums.value) settle(sum);
+  }
+};
+
+// RowTiles x ColumnTiles left operands of 16 x 16.
+template <class Element, int RowTiles, int ColumnTiles>
+struct OperandTile {
+  Operand part[RowTiles][ColumnTiles];
+
+  template <class Function>
+  static HRX_DEVICE OperandTile of(const Function& operand) {
+    OperandTile tile;
+    HRX_UNROLL
+    for (int i = 0; i < RowTiles * ColumnTiles; ++i) {
+      tile.part[i / ColumnTiles][i % ColumnTiles] = operand(i / ColumnTiles, i % ColumnTiles);
+    }
+    return tile;
+  }
+  HRX_DEVICE const Operand& operator()(int row_tile, int column_tile) const {
+    return part[row_tile][column_tile];
+  }
+};
+
+template <class Element, int RowTiles, int ColumnTiles>
+HRX_DEVICE auto narrowed(const FloatTile<RowTiles, ColumnTiles>& floats) {
+  return OperandTile<Element, RowTiles, ColumnTiles>::of(
+      [&](int row, int column) HRX_INLINE_LAMBDA { return to_left_operand<Element>(floats[row][column]); });
+}
+
+}  // namespace hrx::attention
