@@ -31,6 +31,7 @@ class QuantizedCopy {
       });
     };
     if (format == CacheFormat::q8_0 || format == CacheFormat::q4_0) {
+      HRX_SIDE_PATH("blocks");
       for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
         const RunPlace place = place_run(format, run);
         start_loose_load<4>(held, row + place.first_byte);
@@ -38,12 +39,13 @@ class QuantizedCopy {
       });
       return;
     }
-    HRX_SIDE_PATH("other formats");
     if (format == CacheFormat::fp8 && live_chunks % 2 == 0) {
+      HRX_SIDE_PATH("fp8");
       for_each_live([&](Held& held, const char* row, int run)
                         HRX_INLINE_LAMBDA { start_likely_aligned_load(held, row + run * kChunkSize); });
       return;
     }
+    HRX_SIDE_PATH("plain or odd rows");
     // Only plain and fp8 rows can end on half of a lane's share.
     for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
       const bool both = run + 1 < live_chunks;
@@ -61,14 +63,17 @@ class QuantizedCopy {
   HRX_DEVICE void finish(Tile& tile, int format_number) const {
     const auto format = static_cast<CacheFormat>(pinned_uniform(format_number));
     if (format == CacheFormat::q8_0) {
+      HRX_SIDE_PATH("q8_0");
       finish_as<CacheFormat::q8_0>(tile);
     } else {
-      HRX_SIDE_PATH("other formats");
       if (format == CacheFormat::q4_0) {
+        HRX_SIDE_PATH("q4_0");
         finish_as<CacheFormat::q4_0>(tile);
       } else if (format == CacheFormat::fp8) {
+        HRX_SIDE_PATH("fp8");
         finish_as<CacheFormat::fp8>(tile);
       } else {
+        HRX_SIDE_PATH("plain or odd rows");
         finish_as<CacheFormat::plain>(tile);
       }
     }

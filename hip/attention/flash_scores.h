@@ -25,9 +25,12 @@ struct ScoreTile {
     scores *= Rows::of([&](int row) HRX_INLINE_LAMBDA {
       return p.scale * (p.q.dtype == DType::float32 ? row_scales[group_row(lane, row)] : 1);
     });
-    if (p.softcap != 0)
+    if (p.softcap != 0) {
+      HRX_SIDE_PATH("softcap");
       scores.map([&](float score, int) HRX_INLINE_LAMBDA { return cap_score(score, p.softcap); });
+    }
     if (!p.alibi_slopes.data) return;
+    HRX_SIDE_PATH("ALiBi");
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
       const QueryRow query = work.row(p, group_row(lane, row));

@@ -86,6 +86,7 @@ class KeyStream {
                      : Shape::kQuantized                   ? kRagged
                                                            : kScattered;
     if (pinned_uniform(kind) == kAdjacent) {
+      HRX_SIDE_PATH("adjacent tile");
       // The formats would take more scalar registers than there are.
       start_rows(Shape::kQuantized ? reread(p_) : p_, tiles,
                  [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
@@ -99,14 +100,14 @@ class KeyStream {
     }
     const KeyPlace* places = Walk::places(work_, scan_, tile);
     if (!Shape::kQuantized && pinned_uniform(kind) == kScattered) {
-      HRX_SIDE_PATH("scattered or ragged tile");
+      HRX_SIDE_PATH("scattered tile");
       // From the arguments again, so that the loop keeps nothing in registers for this.
       start_places(reread(p_), tiles, ~u64{0},
                    [&](u32 row) HRX_INLINE_LAMBDA { return load_whole(places[row]); });
       drain_lds_loads();
     }
     if (pinned_uniform(kind) == kRagged) {
-      HRX_SIDE_PATH("scattered or ragged tile");
+      HRX_SIDE_PATH("ragged tile");
       const AttentionParams& p = reread(p_);
       const int batch = pinned_uniform(first_place(p).page_or_batch),
                 first_token = first_place(p).token + tile.first_slot;

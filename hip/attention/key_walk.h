@@ -93,6 +93,7 @@ class KeyWalk {
 
   static HRX_DEVICE void scan_slots(const AttentionParams& p, const Work& work, int first_slot,
                                     KeyScan& scan) {
+    HRX_SIDE_PATH("scan");
     const int slots = lesser(KeyScan::kSlots, ceil_div(work.slots.range.end - first_slot, 64) * 64);
     HRX_NO_UNROLL
     for (int index = pinned(thread_index()); index < slots; index += Threads) {
@@ -108,6 +109,7 @@ class KeyWalk {
   // The summary's words start at key 0, and the workgroup's at its first key.
   static HRX_DEVICE void read_summary(const AttentionParams& p, const Work& work, int first_key,
                                       KeyScan& scan) {
+    HRX_SIDE_PATH("summary");
     const u32 tile = static_cast<u32>(work.first_row) / p.tile_rows;
     const auto* words =
         reinterpret_cast<const Sightings*>(locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));

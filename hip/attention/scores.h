@@ -72,6 +72,7 @@ HRX_DEVICE Sighting sight_key(const AttentionParams& p, const Sequence& sequence
   if (key < 0 || last_token < first_token) return {};
   if (!TakesMask || !p.mask.data) return {true, false};
 
+  HRX_SIDE_PATH("mask scan");
   const int heads = p.mask.stride_bytes[kMaskHead] ? p.head_ratio : 1;
   const i64 query_stride_bytes = p.mask.stride_bytes[kMaskQuery];
   const int tokens = query_stride_bytes ? last_token - first_token + 1 : 1;

@@ -1,11 +1,15 @@
-"""`hrx isa`: registers, LDS, occupancy and the hot loop of each AMD kernel."""
+"""`hrx isa`: registers, LDS, occupancy, the hot loop and estimated rates of each AMD kernel."""
 
 import argparse
 import json
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
+from .chips import chips
 from .figures import Figures, HotLoop, built_architectures, read_figures, register_files
+from .paths import KEY_READERS, dense_path, paths
 
 MIX_HEADINGS = {
     "wmma": "WMMA",
@@ -27,11 +31,25 @@ HEADINGS = [
     "waves",
     *MIX_HEADINGS.values(),
     "share",
+    "issue",
+    "LDS-time",
 ]
-LEGEND = """\
+ESTIMATES = {
+    "tflops": ("est. TFLOP/s", ".1f"),
+    "over_dense": ("of dense", ".2f"),
+    "issue_over_bytes": ("issue/bytes", ".2f"),
+    "lds_over_bytes": ("LDS/bytes", ".2f"),
+}
+PATH_HEADINGS = ["path", "share", "issue", "LDS-time", *(heading for heading, _ in ESTIMATES.values())]
+LEGEND = f"""\
 Static estimates from the compiled code, not timings. LDS and scratch are in bytes.
 groups, waves: resident on a WGP and on a SIMD; as a pair, with the large and with the small register file.
-WMMA to waits: instructions in one turn of the hot loop. share: WMMA's part of its vector issue cycles."""
+WMMA to waits: instructions in one turn of the hot loop.
+issue, LDS-time: its cycles of vector issue and of LDS. share: WMMA's cycles over the larger of the two.
+est. TFLOP/s: an estimate for a long prefill; docs/gfx11.md gives its error.
+of dense: that rate over the rate with a dense 16-bit cache.
+repacked: copied to dense 16-bit rows first; the rate includes the copy, at {KEY_READERS} query rows a key.
+issue/bytes, LDS/bytes: decode's cycles over the time that its K and V take from memory."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,25 +66,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     selected = _select(args.arch, args.kernels)
+    reports = {architecture: _report(architecture, kernels) for architecture, kernels in selected.items()}
     if args.json:
-        report = {
-            architecture: {name: _as_json(figures, architecture) for name, figures in kernels.items()}
-            for architecture, kernels in selected.items()
-        }
-        print(json.dumps(report, indent=1))
+        print(json.dumps(reports, indent=1))
         return 0
     for architecture, kernels in selected.items():
-        # Padded by hand: a terminal narrower than the table must not cut a figure short.
-        rows = [HEADINGS, *(_row(name, figures, architecture) for name, figures in kernels.items())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         print(architecture)
-        for name, *cells in rows:
-            print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]))
+        rows = [HEADINGS, *(_row(name, figures, architecture) for name, figures in kernels.items())]
+        for (name, *_), line in zip(rows, _aligned(rows), strict=True):
+            print(line)
             if args.instructions and name in kernels and (loop := kernels[name].hot_loop):
                 print(_describe(loop))
         print()
+        _print_paths(architecture, reports[architecture])
     print(LEGEND)
     return 0
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    """Padded by hand: a terminal narrower than the table must not cut a figure short."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield " ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+
+
+def _print_paths(architecture: str, report: dict[str, Any]) -> None:
+    rows = [
+        _path_row(f"{kernel.removeprefix('attention_')}: {name}", path)
+        for kernel, figures in report.items()
+        for name, path in figures["paths"].items()
+    ]
+    if rows:
+        estimated = "/".join(chips(architecture))
+        print(f"attention's paths on {architecture}" + (estimated and f", with estimates for {estimated}"))
+        print(*_aligned([PATH_HEADINGS, *rows]), "", sep="\n")
+
+
+def _path_row(name: str, path: dict[str, Any]) -> list[str]:
+    estimates = (
+        "/".join(format(chip[key], form) for chip in path["estimates"].values() if key in chip) or "-"
+        for key, (_, form) in ESTIMATES.items()
+    )
+    cycles = (f"{path[key]:.0f}" for key in ("issue_cycles", "lds_cycles"))
+    return [name, f"{path['wmma_share']:.1%}", *cycles, *estimates]
 
 
 def _select(architectures: list[str] | None, parts: list[str]) -> dict[str, dict[str, Figures]]:
@@ -87,9 +129,27 @@ def _select(architectures: list[str] | None, parts: list[str]) -> dict[str, dict
     return selected
 
 
-def _as_json(figures: Figures, architecture: str) -> dict[str, object]:
-    occupancy = {file: figures.occupancy(file)._asdict() for file in register_files(architecture)}
-    return asdict(figures) | {"occupancy": occupancy}
+def _report(architecture: str, selected: dict[str, Figures]) -> dict[str, Any]:
+    kernels = read_figures(architecture)  # a repacked path runs a kernel that may not be selected
+    report = {}
+    for name, figures in selected.items():
+        occupancy = {file: figures.occupancy(file)._asdict() for file in register_files(architecture)}
+        report[name] = asdict(figures) | {"occupancy": occupancy, "paths": {}}
+        for way, path in paths(name, kernels).items():
+            estimates = {}
+            for chip_name, chip in chips(architecture).items():
+                own = estimates[chip_name] = path.estimates(chip)
+                if "tflops" in own:
+                    own["over_dense"] = (
+                        own["tflops"] / dense_path(path.kernel, kernels).estimates(chip)["tflops"]
+                    )
+            report[name]["paths"][way] = {
+                "issue_cycles": path.issue_cycles,
+                "lds_cycles": path.lds_cycles,
+                "wmma_share": path.wmma_share,
+                "estimates": estimates,
+            }
+    return report
 
 
 def _row(name: str, figures: Figures, architecture: str) -> list[str]:
@@ -103,6 +163,7 @@ def _row(name: str, figures: Figures, architecture: str) -> list[str]:
         *("/".join(f"{count:g}" for count in counts) for counts in zip(*occupancies, strict=True)),
         *(str(loop.mix[kind]) if loop else "-" for kind in MIX_HEADINGS),
         f"{loop.wmma_share:.1%}" if loop and loop.wmma_share else "-",
+        *(map(str, (loop.issue_cycles, loop.lds_cycles)) if loop else "--"),
     ]
 
 

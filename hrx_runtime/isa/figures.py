@@ -41,13 +41,21 @@ class Occupancy(NamedTuple):
 class HotLoop:
     mix: dict[str, int]
     """Instructions in one turn, by kind."""
+    wmma_cycles: int
+    issue_cycles: int
+    lds_cycles: int
     wmma_share: float
+    """WMMA's cycles over the larger of the other two."""
     wmmas_over_lds_loads: int
     """WMMAs that issue while an LDS load is in flight."""
     wmmas_over_global_loads: int
     instructions: dict[str, int]
     side_paths: list[str]
     """Branches of the loop that are not counted."""
+    turns: dict[str, dict[str, list[int]]]
+    """Attention's issue and LDS cycles in each cache format, for "adjacent" and for "scattered" keys."""
+    extras: dict[str, list[int]]
+    """What one pass through a side path adds to those."""
 
 
 @dataclass(frozen=True)

@@ -62,13 +62,70 @@ def test_the_costliest_turn_outside_the_side_paths_is_counted():
     loop = hot_loop(LISTING)
     expected = {"wmma": 2, "transcendental": 1, "vector": 1, "lds": 2, "global": 1, "wait": 3, "scalar": 4}
     assert loop["mix"] == expected
-    assert loop["wmma_share"] == pytest.approx(64 / (64 + 4 + 1 + 2 + 1), abs=1e-4)
+    assert (loop["issue_cycles"], loop["lds_cycles"]) == (64 + 4 + 1 + 2 + 1, 32)
+    assert loop["wmma_share"] == pytest.approx(64 / 72, abs=1e-4)
     assert (loop["wmmas_over_lds_loads"], loop["wmmas_over_global_loads"]) == (1, 2)
     assert loop["side_paths"] == ["mask"]
 
 
 def test_a_branch_without_a_mark_is_counted():
     assert hot_loop(LISTING.replace("; side path: mask", ""))["mix"]["transcendental"] == 2
+
+
+@pytest.mark.parametrize(
+    ("instruction", "cycles"),
+    [
+        ("ds_load_u8_d16 v7, v6", 4),
+        ("ds_swizzle_b32 v7, v6 offset:swizzle(SWAP,16)", 4),
+        ("ds_store_2addr_stride64_b32 v6, v7, v8 offset1:2", 8),
+        ("ds_store_b96 v6, v[7:9]", 12),
+        ("ds_load_2addr_b64 v[8:11], v6 offset1:1", 16),
+    ],
+)
+def test_lds_cycles_follow_the_bytes_and_can_set_the_share(instruction, cycles):
+    loop = hot_loop(LISTING.replace("\tv_exp_f32_e32 v7, v7\n", f"\t{instruction}\n" * 20))
+    assert loop["lds_cycles"] == 32 + 20 * cycles > loop["issue_cycles"]
+    assert loop["wmma_share"] == pytest.approx(64 / loop["lds_cycles"], abs=1e-4)
+
+
+CHOICE = """\
+; %bb.0:
+.LBB0_1:                                ; =>This Inner Loop Header: Depth=1
+	s_mov_b32 s5, -1
+	s_cbranch_scc0 .LBB0_3
+; %bb.2:                                ;   in Loop: Header=BB0_1 Depth=1
+	v_exp_f32_e32 v7, v7
+	s_mov_b32 s5, 0
+	{after}
+.LBB0_3:                                ;   in Loop: Header=BB0_1 Depth=1
+	{test}
+; %bb.4:                                ;   in Loop: Header=BB0_1 Depth=1
+	v_log_f32_e32 v7, v7
+.LBB0_5:                                ;   in Loop: Header=BB0_1 Depth=1
+	s_cbranch_scc0 .LBB0_1
+; %bb.6:
+	s_endpgm
+.Lfunc_end0:
+"""
+IF_CLEAR = "s_and_b32 vcc_lo, exec_lo, s5\n\ts_cbranch_vccz .LBB0_5"
+
+
+@pytest.mark.parametrize(
+    ("after", "test", "branches_paid"),
+    [
+        ("", IF_CLEAR, 1),
+        ("", "s_and_not1_b32 vcc_lo, exec_lo, s5\n\ts_cbranch_vccnz .LBB0_5", 1),
+        ("", IF_CLEAR.replace("vccz", "vccnz"), 2),
+        ("s_cmp_eq_u32 s5, 1", IF_CLEAR, 1),
+        ("s_cselect_b32 s5, -1, 0", IF_CLEAR, 2),
+        ("s_load_b64 s[4:5], s[0:1], 0x0", IF_CLEAR, 2),
+        ("v_add_co_u32 v0, s5, v0, v1", IF_CLEAR, 2),
+        ("s_cbranch_execnz .LBB0_5", "", 1),
+        ("s_and_saveexec_b32 s6, vcc_lo\n\ts_cbranch_execnz .LBB0_5", "", 2),
+    ],
+)
+def test_branches_that_exclude_each_other_are_paid_for_once(after, test, branches_paid):
+    assert hot_loop(CHOICE.format(after=after, test=test))["mix"]["transcendental"] == branches_paid
 
 
 def test_gfx12_waits_are_understood():
@@ -128,6 +185,23 @@ def test_prefill_keeps_the_matrix_unit_busy(architecture, d, share):
 
 
 @each_architecture
+@pytest.mark.parametrize(
+    ("kernel", "share"),
+    [
+        ("prefill_d32", 0.56),
+        ("prefill_d80", 0.71),
+        ("prefill_d96", 0.74),
+        ("prefill_d192", 0.68),
+        ("prefill_d256", 0.72),
+        ("mla", 0.62),
+    ],
+)
+def test_other_head_sizes_keep_their_share(architecture, kernel, share):
+    for name, figures in flash_kernels(architecture, f"attention_{kernel}_"):
+        assert figures.hot_loop.wmma_share >= share, name
+
+
+@each_architecture
 def test_keys_come_in_wide_loads_that_span_the_products(architecture):
     prefixes = "attention_prefill", "attention_decode", "attention_wide", "attention_mla"
     for name, figures in flash_kernels(architecture, *prefixes):
@@ -161,7 +235,14 @@ def test_the_table_and_the_json_agree(capsys):
     assert (cells["kernel"], cells["VGPR"]) == (name, str(figures["vgprs"]))
     assert cells["waves"] == "{:g}/{:g}".format(*waves)
     assert cells["share"] == f"{figures['hot_loop']['wmma_share']:.1%}"
-    assert "not counted: hidden scores" in "\n".join(rest)
+    assert (cells["issue"], cells["LDS-time"]) == tuple(
+        str(figures["hot_loop"][key]) for key in ("issue_cycles", "lds_cycles")
+    )
+    assert "not counted: ALiBi, hidden scores" in "\n".join(rest)
+    paged = figures["paths"]["paged"]
+    rates = "{gfx1100[tflops]:.1f}/{gfx1151[tflops]:.1f}".format(**paged["estimates"])
+    (line,) = (line for line in rest if ": paged " in line)
+    assert {f"{paged['wmma_share']:.1%}", rates} <= set(line.split())
 
 
 @pytest.mark.parametrize(
