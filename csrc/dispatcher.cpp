@@ -55,10 +55,21 @@ bool append_option(std::string& key, py::handle option, int depth = 0) {
   return true;
 }
 
+// -1 for none.
+int token_axis_of(const Operand& operand, const Parameter& parameter) {
+  if (!operand.present() || !parameter.token_axis) return -1;
+  const int axis = *parameter.token_axis + (*parameter.token_axis < 0 ? operand.rank : 0);
+  return axis >= 0 && axis < operand.rank ? axis : -1;
+}
+
 }  // namespace
 
-Dispatcher::Dispatcher(std::vector<Parameter> parameters, py::object adapt, py::object make_plan)
-    : parameters_(std::move(parameters)), adapt_(std::move(adapt)), make_plan_(std::move(make_plan)) {}
+Dispatcher::Dispatcher(std::vector<Parameter> parameters, int packed_by, py::object adapt,
+                       py::object make_plan)
+    : parameters_(std::move(parameters)),
+      packed_by_(packed_by),
+      adapt_(std::move(adapt)),
+      make_plan_(std::move(make_plan)) {}
 
 py::object Dispatcher::call(const py::tuple& arguments, const py::tuple& options) {
   if (const py::handle interceptor = Interception::interceptor()) {
@@ -85,6 +96,25 @@ std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments) const 
   return operands;
 }
 
+// A bucket holds the totals between two powers of two. Those are planned exactly: they are the usual full
+// step, and where the choice of kernels changes.
+std::vector<Operand> Dispatcher::widened(const std::vector<Operand>& operands) const {
+  const int lead_axis = token_axis_of(operands.at(0), parameters_[0]);
+  if (lead_axis < 0 || (packed_by_ >= 0 && !operands.at(packed_by_).present())) return {};
+  const i64 tokens = operands[0].shape[lead_axis];
+  if (std::popcount<u64>(tokens) < 2) return {};
+  const i64 most = std::bit_ceil<u64>(tokens) - 1;
+
+  std::vector<Operand> wide = operands;
+  for (std::size_t i = 0; i < wide.size(); ++i) {
+    if (!wide[i].present() || !parameters_.at(i).token_axis) continue;
+    const int axis = token_axis_of(wide[i], parameters_[i]);
+    if (axis < 0 || wide[i].shape[axis] != tokens) return {};  // for validation to judge
+    wide[i].resize(axis, most);
+  }
+  return wide;
+}
+
 // Destroying a plan can run Python code, which must not find the map half cleared.
 void Dispatcher::forget_plans() { std::exchange(plans_, {}); }
 
@@ -93,26 +123,32 @@ std::shared_ptr<Plan> Dispatcher::find_plan(const std::vector<Operand>& operands
   options_key.reserve(128);
   const bool cacheable = append_option(options_key, options);
   if (const char* disabled = std::getenv("HRX_DISABLE")) options_key += disabled;
-  if (cacheable) {
+  const std::vector<Operand> wide = widened(operands);
+  const auto key = [&](bool any_length, bool any_total) {
+    return signature(any_total ? wide : operands, any_length, any_total) + options_key;
+  };
+  for (const bool any_total : {true, false}) {
+    if (!cacheable || (any_total && wide.empty())) continue;
     for (const bool any_length : {true, false}) {
-      const auto found = plans_.find(signature(operands, any_length).append(options_key));
+      const auto found = plans_.find(key(any_length, any_total));
       if (found != plans_.end()) return found->second;
     }
   }
   auto plan = call_python(make_plan_, operands, options).cast<std::shared_ptr<Plan>>();
   if (cacheable) {
     if (plans_.size() >= most_plans(parameters_.size())) forget_plans();
-    plans_[signature(operands, plan->any_length).append(options_key)] = plan;
+    plans_[key(plan->any_length, plan->token_axis.has_value())] = plan;
   }
   return plan;
 }
 
 // With `any_length`, the growing axes count only by their length's power of two, and a stride that is a
 // multiple of their span by that multiple. A cache that is sliced longer or concatenated then keeps its plan.
-std::string Dispatcher::signature(const std::vector<Operand>& operands, bool any_length) const {
+std::string Dispatcher::signature(const std::vector<Operand>& operands, bool any_length,
+                                  bool any_total) const {
   std::string key;
   key.reserve(768);
-  append(key, any_length);
+  append(key, any_length, any_total);
   i64 length = -1;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const Operand& operand = operands[i];

@@ -18,8 +18,15 @@ static const char* element_at(const View& view, i64 index) {
   return address + index * view.stride_bytes[0];
 }
 
-Launch::Launch(Kernel kernel, int groups, const std::string& layout_name, const py::dict& fields)
-    : kernel_(std::move(kernel)), groups_(groups) {
+Launch::Count Launch::Count::from(py::handle value) {
+  if (!py::isinstance<py::tuple>(value)) return {.factor = value.cast<int>()};
+  const auto [slot, axis, factor] = value.cast<std::tuple<int, int, int>>();
+  return {slot, axis, factor};
+}
+
+Launch::Launch(Kernel kernel, const py::object& groups, const std::string& layout_name,
+               const py::dict& fields)
+    : kernel_(std::move(kernel)), groups_(Count::from(groups)) {
   const Layout& layout = layouts().at(layout_name);
   if (layout.size_bytes > kMaxParamsBytes)
     throw py::value_error(layout_name + " is too large to launch with");
@@ -34,7 +41,11 @@ Launch::Launch(Kernel kernel, int groups, const std::string& layout_name, const 
     };
     switch (field.kind) {
       case Field::Kind::integer:
-        store(value.cast<int>());
+        if (const Count count = Count::from(value); count.slot < 0) {
+          store(count.factor);
+        } else {
+          counts_.emplace_back(&field, count);
+        }
         break;
       case Field::Kind::real:
         store(value.cast<float>());
@@ -67,12 +78,12 @@ void Launch::run(Driver& driver, const std::vector<Operand>& slots, void* stream
   }
   alignas(16) std::byte params[kMaxParamsBytes];
   fill(slots, params);
-  driver.launch(kernel_, groups_, {params, params_.size()}, stream);
+  driver.launch(kernel_, groups_.in(slots), {params, params_.size()}, stream);
 }
 
 void Launch::pack(const std::vector<Operand>& slots, PackedLaunch& packed) const {
   packed.kernel = &kernel_;
-  packed.groups = groups_;
+  packed.groups = groups_.in(slots);
   packed.params.resize(params_.size());
   fill(slots, packed.params.data());
 }
@@ -81,6 +92,10 @@ void Launch::fill(const std::vector<Operand>& slots, std::byte* params) const {
   std::memcpy(params, params_.data(), params_.size());
   for (const auto& [field, slot, axes] : tensors_) {
     field->write_tensor(params + field->offset_bytes, slots[slot], axes.data());
+  }
+  for (const auto& [field, count] : counts_) {
+    const int value = count.in(slots);
+    std::memcpy(params + field->offset_bytes, &value, sizeof value);
   }
   for (const auto& [field, slot, first_element, elements] : inline_bytes_) {
     const Operand& source = slots[slot];

@@ -86,14 +86,16 @@ void bind_drivers(py::module_& module) {
 }
 
 Buffer make_buffer(py::object allocate, i64 workspace_offset_bytes, const std::string& dtype,
-                   const std::vector<i64>& shape, const std::vector<i64>& stride_bytes) {
-  return {std::move(allocate), workspace_offset_bytes, make_layout(dtype, shape, stride_bytes)};
+                   const std::vector<i64>& shape, const std::vector<i64>& stride_bytes,
+                   std::optional<int> token_axis) {
+  return {std::move(allocate), workspace_offset_bytes, make_layout(dtype, shape, stride_bytes), token_axis};
 }
 
 Plan make_plan(std::shared_ptr<Driver> driver, py::object current_stream, py::object allocate_workspace,
                i64 workspace_bytes, std::vector<Buffer> buffers, std::vector<Launch> launches,
                AliasRule aliases, std::vector<py::object> hooks, std::vector<py::object> costly_hooks,
-               std::vector<int> results, py::object wrap_result, bool any_length) {
+               std::vector<int> results, py::object wrap_result, bool any_length,
+               std::optional<int> token_axis) {
   return {{driver, current_stream, launches},
           allocate_workspace,
           workspace_bytes,
@@ -103,7 +105,8 @@ Plan make_plan(std::shared_ptr<Driver> driver, py::object current_stream, py::ob
           costly_hooks,
           results,
           wrap_result,
-          any_length};
+          any_length,
+          token_axis};
 }
 
 std::shared_ptr<Stage> make_stage(std::shared_ptr<Driver> driver, py::object current_stream,
@@ -137,7 +140,7 @@ void bind_plans(py::module_& module) {
   alias_error.attr("__doc__") = "An array that would be written shares a byte with another argument.";
 
   py::class_<Launch>(module, "Launch")
-      .def(py::init<Kernel, int, const std::string&, const py::dict&>())
+      .def(py::init<Kernel, const py::object&, const std::string&, const py::dict&>())
       .def(py::init<py::function, std::vector<int>>())
       .def("arguments", packed_arguments);
   py::class_<Buffer>(module, "Buffer").def(py::init(&make_buffer));
@@ -147,12 +150,13 @@ void bind_plans(py::module_& module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan), "driver"_a, "current_stream"_a, "allocate_workspace"_a, "workspace_bytes"_a,
            "buffers"_a, "launches"_a, "aliases"_a, "hooks"_a, "costly_hooks"_a, "results"_a, "wrap_result"_a,
-           "any_length"_a);
-  py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int, int>());
+           "any_length"_a, "token_axis"_a);
+  py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int, int, std::optional<int>>());
   py::class_<Dispatcher>(module, "Dispatcher")
-      .def(py::init<std::vector<Parameter>, py::object, py::object>())
+      .def(py::init<std::vector<Parameter>, int, py::object, py::object>())
       .def("call", &Dispatcher::call)
       .def("describe_all", &Dispatcher::describe_all)
+      .def("widened", &Dispatcher::widened)
       .def("cached_plans", &Dispatcher::cached_plans)
       .def("forget_plans", &Dispatcher::forget_plans);
   py::class_<Interception>(module, "Interception")

@@ -25,6 +25,15 @@ struct Operand : View {
   bool overlaps(const Operand& other) const {
     return device == other.device && find_overlap(*this, other) != Overlap::none;
   }
+  // Gives an axis, which is not empty, another extent. Strides that are multiples of its span stay so.
+  void resize(int axis, i64 extent) {
+    const i64 span_bytes = shape[axis] * stride_bytes[axis];
+    for (int other = 0; other < rank && span_bytes != 0; ++other) {
+      if (other != axis && stride_bytes[other] % span_bytes == 0)
+        stride_bytes[other] = stride_bytes[other] / shape[axis] * extent;
+    }
+    shape[axis] = extent;
+  }
   // The largest power of two, up to 16, that divides the address.
   int alignment_bytes() const { return 1 << __builtin_ctzll(reinterpret_cast<u64>(data) | 16); }
 };

@@ -40,12 +40,14 @@ py::object Plan::run(const py::tuple& arguments, std::vector<Operand> slots) {
     workspace_data = address_of(workspace);
     if (poison) std::memset(workspace_data, 0xff, workspace_bytes);
   }
+  const i64 tokens = token_axis ? slots[0].shape[*token_axis] : 0;
   for (const Buffer& buffer : buffers) {
     Operand& slot = slots.emplace_back(buffer.layout);
+    if (buffer.token_axis) slot.resize(*buffer.token_axis, tokens);
     if (buffer.allocate.is_none()) {
       slot.data = workspace_data + buffer.workspace_offset_bytes;
     } else {
-      slot.owner = call_python(buffer.allocate);
+      slot.owner = call_python(buffer.token_axis ? call_python(buffer.allocate, tokens) : buffer.allocate);
       slot.data = address_of(slot.owner);
       if (poison && !slot.empty()) std::memset(slot.data, 0xff, slot.shape[0] * slot.stride_bytes[0]);
     }

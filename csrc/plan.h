@@ -3,6 +3,7 @@
 // Arrays are named by slot: the call's arguments first, then the plan's own buffers.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -24,9 +25,11 @@ struct AliasRule {
 
 struct Buffer {
   // Returns a new array of the caller's framework. None: the buffer lies in the plan's workspace.
+  // With a token axis, it takes the call's total and returns such a function.
   py::object allocate;
   i64 workspace_offset_bytes;
   Operand layout;
+  std::optional<int> token_axis;  // it takes each call's own total
 };
 
 struct Plan {
@@ -40,6 +43,8 @@ struct Plan {
   std::vector<int> results;              // one is returned bare, several as a tuple
   py::object wrap_result;                // None, or (array, arguments) -> an array of the caller's kind
   bool any_length;                       // holds for every length in the bucket of the growing axes
+  // The first argument's, if the plan holds for a bucket of token totals.
+  std::optional<int> token_axis;
 
   py::object run(const py::tuple& arguments, std::vector<Operand> slots);
 };

@@ -47,7 +47,9 @@ class Driver:
 
 class Launch:
     @overload
-    def __init__(self, kernel: Kernel, groups: int, layout: str, fields: Mapping[str, object], /) -> None: ...
+    def __init__(
+        self, kernel: Kernel, groups: int | tuple[int, int, int], layout: str, fields: Mapping[str, object], /
+    ) -> None: ...
     @overload
     def __init__(self, launcher: Callable[[int, Sequence[int]], None], slots: Sequence[int], /) -> None: ...
     def arguments(self, slots: Sequence[Operand], /) -> bytes: ...
@@ -55,11 +57,12 @@ class Launch:
 class Buffer:
     def __init__(
         self,
-        allocate: Callable[[], Any] | None,
+        allocate: Callable[..., Any] | None,
         workspace_offset_bytes: int,
         dtype: str,
         shape: Sequence[int],
         stride_bytes: Sequence[int],
+        token_axis: int | None,
         /,
     ) -> None: ...
 
@@ -85,21 +88,24 @@ class Plan:
         results: Sequence[int],
         wrap_result: Callable[[Any, tuple[Any, ...]], Any] | None,
         any_length: bool,
+        token_axis: int | None,
     ) -> None: ...
 
 class Parameter:
-    def __init__(self, name: str, growing_axis: int, may_view: int, /) -> None: ...
+    def __init__(self, name: str, growing_axis: int, may_view: int, token_axis: int | None, /) -> None: ...
 
 class Dispatcher:
     def __init__(
         self,
         parameters: Sequence[Parameter],
+        packed_by: int,
         adapt: Callable[[int, tuple[Any, ...]], Any],
         make_plan: Callable[[Sequence[Operand], tuple[Any, ...]], Plan],
         /,
     ) -> None: ...
     def call(self, arguments: tuple[Any, ...], options: tuple[Any, ...], /) -> Any: ...
     def describe_all(self, arguments: tuple[Any, ...], /) -> list[Operand]: ...
+    def widened(self, operands: Sequence[Operand], /) -> list[Operand]: ...
     def cached_plans(self) -> int: ...
     def forget_plans(self) -> None: ...
 

@@ -9,9 +9,16 @@ from .epilogue import QUANTIZE_Q8, SIGMOID_GATE
 from .matchers import MATCHERS
 from .merge import merge_operation
 from .rescale import SINK_RESCALE
-from .validation import PARAMETERS, validate_attention
+from .validation import PACKED_TOKEN_AXES, PARAMETERS, validate_attention
 
-ATTENTION = Operation("attention", PARAMETERS, validate_attention, MATCHERS)
+ATTENTION = Operation(
+    "attention",
+    PARAMETERS,
+    validate_attention,
+    MATCHERS,
+    token_axes=PACKED_TOKEN_AXES,
+    packed_by="cu_seqlens_q",
+)
 
 
 @explainable

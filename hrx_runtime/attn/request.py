@@ -50,7 +50,7 @@ class AttentionRequest:
 
     @property
     def q_len(self) -> int:
-        """Of each sequence; when packed, of all of them together."""
+        """Of each sequence; when packed, a bound on all of them together, as the plan serves fewer too."""
         return self.q.shape[-3]
 
     @property

@@ -29,6 +29,7 @@ PARAMETERS = (
     Parameter("out"),
     Parameter("out_q8"),
 )
+PACKED_TOKEN_AXES = dict.fromkeys(("q", "gate", "indices", "out", "out_q8", "lse"), 0)
 
 
 def _cache_axes(operands: Operands, sequences: int) -> dict[str, int | None]:
@@ -181,6 +182,8 @@ def validate_attention(
         check.expect(out_q8, ["uint8"], **rows, row_bytes=dv // BLOCK_CHANNELS * Q8_1_BLOCK_BYTES)
         plan.declare_written(out_q8)
     window_left, window_right = _window_sides(window_size, check.flag("causal", causal))
+    if max_visible is not None:
+        plan.any_total = False  # a list of keys for each spare token would be too much workspace
 
     return replace(
         scores,

@@ -1,8 +1,9 @@
 """The host's cost of an eager call and of a replayed graph. docs/graphs.md gives the method."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,9 +19,9 @@ from ..graph.recording import Graph
 from . import card
 from .case import normal
 from .delta import K_HEADS, V_HEADS, WIDTH, flash_linear_attention
-from .timing import host_microseconds
+from .timing import EAGER_CALLS, host_microseconds
 
-EAGER_TARGET, REPLAY_TARGET = 15.0, 3.0
+EAGER_TARGET, NEW_TOTAL_TARGET, REPLAY_TARGET = 15.0, 30.0, 3.0
 ROUNDS, REPLAYS, LAYERS = 7, 101, 24
 
 
@@ -51,6 +52,34 @@ def _attention(title: str, q_len: int) -> HostCost:
     sdpa = torch.nn.functional.scaled_dot_product_attention
     theirs = partial(sdpa, *heads_first, is_causal=q_len > 1, enable_gqa=True)
     return _eager(title, partial(attention, q, k, v, causal=q_len > 1), "SDPA", theirs)
+
+
+def _server_step() -> list[HostCost]:
+    """Decodes beside one prompt, on a paged cache. The prompt's length gives each call its token total.
+
+    A window keeps the device's work short, so that the host never waits for a full launch queue.
+    """
+    sequences, pages, page_size = 8, 512, 16
+    totals = range(1025, 1025 + ROUNDS * (EAGER_CALLS + 1))
+    q, (k, v) = normal(totals[-1], 16, 128), normal(2, sequences * pages, page_size, 8, 128)
+    table = torch.arange(sequences * pages, device="cuda").view(sequences, pages)
+    kv_lens = torch.full((sequences,), totals[-1], device="cuda")
+    offsets = torch.tensor([[*range(sequences), total] for total in totals], device="cuda")
+    steps = [(q[:total], ends) for total, ends in zip(totals, offsets, strict=True)]
+
+    def typical(upcoming: Iterator[tuple[Array, Array]]) -> float:
+        def call() -> Array:
+            rows, ends = next(upcoming)
+            return attention(
+                rows, k, v, window_size=(127, 0), cu_seqlens_q=ends, kv_lens=kv_lens, block_table=table
+            )
+
+        return statistics.median(host_microseconds(call) for _ in range(ROUNDS))
+
+    return [
+        HostCost("packed attention, a new token total each call", typical(iter(steps)), NEW_TOTAL_TARGET),
+        HostCost("packed attention, repeated", typical(itertools.repeat(steps[0])), EAGER_TARGET),
+    ]
 
 
 def _delta_rule(title: str, tokens: int) -> HostCost:
@@ -99,6 +128,7 @@ def measure() -> list[HostCost]:
         return [
             _attention("attention, decode on 1024 keys", 1),
             _attention("attention, prefill of 1024 tokens", 1024),
+            *_server_step(),
             _delta_rule("delta rule, decode", 1),
             _delta_rule("delta rule, prefill of 512 tokens", 512),
             *_replay(),

@@ -106,4 +106,5 @@ APPEND_KV = Operation(
     ),
     validate_append,
     {"append_kv": _match},
+    token_axes={"k": -3, "v": -3, "slots": -1},
 )

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from ..dispatch import validation as check
 from ..dispatch.operand import Operand
-from ..dispatch.plan import FieldValue, Plan
+from ..dispatch.plan import FieldValue, PerToken, Plan
 from ..dispatch.registry import MAX_EXTENT, Operands, Operation, Parameter
 from ..dispatch.targets import Instance
 from ..dispatch.validation import FLOAT_TYPES, INTEGER_TYPES
@@ -169,7 +169,7 @@ def _match(request: RopeRequest, plan: Plan) -> str | None:
     if x.size:
         plan.launch(
             kernel,
-            math.prod(x.shape[:-2]),
+            PerToken(math.prod(x.shape[:-2])),
             "RopeParams",
             x=plan.read(x),
             out=plan.write(request.out),
@@ -188,4 +188,5 @@ ROPE = Operation(
     ),
     _validate,
     {"rope": _match},
+    token_axes={"x": -3, "positions": -1, "out": -3},
 )

@@ -7,9 +7,11 @@ from ..dispatch.registry import Operation, explainable
 from .conv import CAUSAL_CONV1D
 from .matchers import MATCHERS
 from .norm import GATED_RMS_NORM, L2_NORM
-from .request import PARAMETERS, validate_delta
+from .request import PARAMETERS, TOKEN_AXES, validate_delta
 
-GATED_DELTA_RULE = Operation("gated_delta_rule", PARAMETERS, validate_delta, MATCHERS)
+GATED_DELTA_RULE = Operation(
+    "gated_delta_rule", PARAMETERS, validate_delta, MATCHERS, token_axes=TOKEN_AXES, packed_by="cu_seqlens"
+)
 
 
 @explainable

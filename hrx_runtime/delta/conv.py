@@ -71,4 +71,6 @@ CAUSAL_CONV1D = Operation(
     (*(Parameter(name) for name in ("x", "weight", "bias", "out")), *STATE_PARAMETERS),
     _validate,
     {name: partial(_match, name) for name in ("causal_conv1d_w4", "causal_conv1d_w8")},
+    token_axes={"x": 1, "out": 1},
+    packed_by="cu_seqlens",
 )

@@ -15,6 +15,7 @@ PARAMETERS = (
     *(Parameter(name) for name in ("q", "k", "v", "g", "beta", "out", "norm_gate", "norm_weight")),
     *STATE_PARAMETERS,
 )
+TOKEN_AXES = dict.fromkeys(("q", "k", "v", "g", "beta", "out", "norm_gate", "unnormalised"), 1)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..dispatch import validation as check
 from ..dispatch.operand import Operand, ceil_div
-from ..dispatch.plan import FieldValue, Plan
+from ..dispatch.plan import FieldValue, PerToken, Plan
 from ..dispatch.registry import Operands, Parameter
 from ..dispatch.validation import INTEGER_TYPES
 
@@ -26,7 +26,7 @@ STATE_PARAMETERS = (
 class Sequences:
     count: int
     tokens: int
-    """The extent of the token axis: each sequence's length, or with `cu_seqlens` their total."""
+    """The extent of the token axis: each sequence's length, or with `cu_seqlens` a bound on their total."""
     initial_state: Operand | None
     final_state: Operand
     snapshots: Operand | None
@@ -53,7 +53,7 @@ class Sequences:
             "sequences.cu_seqlens": plan.read_optional(self.cu_seqlens),
             "sequences.state_indices": plan.read_optional(self.state_indices),
             "sequences.count": self.count,
-            "sequences.tokens": self.tokens,
+            "sequences.tokens": PerToken(self.tokens),
             "sequences.state_slots": self.final_state.shape[0],
         }
 
@@ -71,7 +71,9 @@ def validate_sequences(
         if cu_seqlens.size == 0:
             raise ValueError("cu_seqlens is empty; one more boundary than there are sequences is wanted")
         count = cu_seqlens.size - 1
-        plan.check_contents(lambda _, values: _check_boundaries(values, tokens), cu_seqlens)
+        plan.check_contents(
+            lambda shapes, values: _check_boundaries(values, shapes[lead.name][1]), cu_seqlens
+        )
 
     check.expect(indices, INTEGER_TYPES, sequences=count)
     if indices:

@@ -1,12 +1,12 @@
 """Binds a plan to a device and to the caller's framework, so that native code can run it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from .. import _native
-from .frameworks import Array, as_kind_of_lead, dlpack_stream, framework_for
+from .frameworks import Array, Framework, as_kind_of_lead, dlpack_stream, framework_for
 from .operand import HOST, Operand
-from .plan import ContentCheck, Inline, Plan, Step
+from .plan import Buffer, ContentCheck, Inline, PerToken, Plan, Step
 from .targets import driver_of, load_kernel
 
 Hook = Callable[[tuple[Array, ...], Sequence[_native.Operand]], None]
@@ -31,15 +31,7 @@ def lower(plan: Plan, names: Sequence[str], arguments: Sequence[_native.Operand]
         on_host = all(operand.device == HOST for operand in content.operands)
         (hooks if on_host else costly_hooks).append(_content_hook(content, names, arguments))
 
-    buffers = []
-    for buffer in plan.buffers:
-        operand, offset_bytes = buffer.operand, buffer.workspace_offset_bytes
-        allocate = (
-            framework.allocator(operand.shape, operand.dtype, plan.device) if offset_bytes is None else None
-        )
-        buffers.append(
-            _native.Buffer(allocate, offset_bytes or 0, operand.dtype, operand.shape, operand.stride_bytes)
-        )
+    lead_axis = _token_axis(plan, names[0], len(arguments[0].shape))
     allocate_workspace = framework.allocator((plan.workspace_bytes,), "uint8", plan.device)
 
     return _native.Plan(
@@ -47,19 +39,54 @@ def lower(plan: Plan, names: Sequence[str], arguments: Sequence[_native.Operand]
         current_stream=current_stream,
         allocate_workspace=allocate_workspace if plan.workspace_bytes else None,
         workspace_bytes=plan.workspace_bytes,
-        buffers=buffers,
-        launches=[native_launch(plan, step) for step in plan.steps],
+        buffers=[_native_buffer(plan, buffer, framework) for buffer in plan.buffers],
+        launches=[native_launch(plan, step, token_axis=lead_axis) for step in plan.steps],
         aliases=alias_rule(plan, names),
         hooks=hooks,
         costly_hooks=costly_hooks,
         results=[operand.slot for operand in plan.results],
         wrap_result=as_kind_of_lead if lead == "dlpack" else None,
         any_length=plan.any_length,
+        token_axis=lead_axis,
     )
 
 
-def native_launch(plan: Plan, step: Step, first_slot: int = 0) -> _native.Launch:
-    """`first_slot` is where the plan's slots start among those that the launch is run on."""
+def _token_axis(plan: Plan, name: str, rank: int) -> int | None:
+    return plan.token_axes[name] % rank if name in plan.token_axes else None
+
+
+def _native_buffer(plan: Plan, buffer: Buffer, framework: Framework) -> _native.Buffer:
+    operand, offset_bytes, device = buffer.operand, buffer.workspace_offset_bytes, plan.device
+    axis = _token_axis(plan, operand.name, operand.rank)
+    allocate: Callable[..., Array] | None
+    if offset_bytes is not None:
+        allocate = None
+    elif axis is None:
+        allocate = framework.allocator(operand.shape, operand.dtype, device)
+    else:
+        outer, inner = operand.shape[:axis], operand.shape[axis + 1 :]
+        # Every layer of a step has the same total.
+        allocate = lru_cache(maxsize=8)(
+            lambda tokens: framework.allocator((*outer, tokens, *inner), operand.dtype, device)
+        )
+    return _native.Buffer(
+        allocate, offset_bytes or 0, operand.dtype, operand.shape, operand.stride_bytes, axis
+    )
+
+
+def native_launch(
+    plan: Plan, step: Step, first_slot: int = 0, token_axis: int | None = None
+) -> _native.Launch:
+    """`first_slot` is where the plan's slots start among those that the launch is run on.
+
+    `token_axis` is the first argument's, if the plan is for a bucket of token totals.
+    """
+
+    def count(value: int) -> int | tuple[int, int, int]:
+        if token_axis is None or not isinstance(value, PerToken):
+            return value
+        return first_slot, token_axis, value // plan.most_tokens
+
     if step.launcher:
         pointers = [value for value in step.fields.values() if isinstance(value, Operand)]
         return _native.Launch(step.launcher, [first_slot + operand.slot for operand in pointers])
@@ -69,9 +96,11 @@ def native_launch(plan: Plan, step: Step, first_slot: int = 0) -> _native.Launch
             fields[name] = (first_slot + value.slot, value.axes)
         elif isinstance(value, Inline):
             fields[name] = value._replace(slot=first_slot + value.slot)
+        elif isinstance(value, int):
+            fields[name] = count(value)
         elif value is not None:
             fields[name] = value
-    return _native.Launch(load_kernel(plan.device, step.kernel.name), step.groups, step.layout, fields)
+    return _native.Launch(load_kernel(plan.device, step.kernel.name), count(step.groups), step.layout, fields)
 
 
 def _content_hook(content: ContentCheck, names: Sequence[str], arguments: Sequence[_native.Operand]) -> Hook:

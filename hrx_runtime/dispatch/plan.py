@@ -28,6 +28,10 @@ class Inline(NamedTuple):
     elements: int
 
 
+class PerToken(int):
+    """A grid or a field that is a multiple of the token total, and must be that of each call's own."""
+
+
 FieldValue = Operand | Inline | int | float | None
 
 
@@ -53,7 +57,7 @@ class Buffer:
 class ContentCheck:
     """`check(shapes, *values)` raises ValueError for bad values.
 
-    It gets each call's own shapes, by argument name, because one plan serves many cache lengths.
+    It gets each call's own shapes, by argument name, because one plan serves many lengths.
     """
 
     operands: tuple[Operand, ...]
@@ -80,6 +84,12 @@ class Plan:
     content_checks: list[ContentCheck] = field(default_factory=list)
     any_length: bool = True
     """Whether the plan holds for every length of the growing axes up to the next power of two."""
+    any_total: bool = True
+    """Whether it holds for fewer tokens too: its counts are upper bounds, or `PerToken`."""
+    token_axes: Mapping[str, int] = field(default_factory=dict)
+    """The operation's, if the plan was made for a bucket of token totals."""
+    most_tokens: int = 0
+    """In that bucket."""
     matcher: str = ""
     """The name of the one that took the call."""
     workspace_in_use_bytes: int = 0
@@ -97,6 +107,8 @@ class Plan:
             for step in self.steps
         ] or ["  launch     nothing: the result is empty"]
         lines += [f"  densified  {name}: {reason}" for name, reason in self.densified.items()]
+        if self.most_tokens:
+            lines.append(f"  tokens     up to {self.most_tokens}")
         if self.workspace_bytes:
             lines.append(f"  workspace  {self.workspace_bytes} bytes")
         lines += [f"  declined   {name}: {reason}" for name, reason in self.declined.items()]

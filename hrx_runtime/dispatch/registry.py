@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
@@ -63,6 +64,9 @@ class Operation(Generic[Request]):
     """`validate(plan, operands, *options)` checks a call, declares its results and returns the request.
 
     The first of `matchers` to take the request wins.
+
+    `token_axes` lets one plan serve a bucket of token totals, in calls that give the argument `packed_by`, if
+    one is named. It has the axis of every argument, result and temporary whose extent is the total.
     """
 
     def __init__(
@@ -71,20 +75,28 @@ class Operation(Generic[Request]):
         parameters: Sequence[Parameter],
         validate: Callable[..., Request],
         matchers: Mapping[str, Matcher[Request]],
+        *,
+        token_axes: Mapping[str, int] | None = None,
+        packed_by: str | None = None,
     ) -> None:
         self.name = name
         self.parameters = parameters
         self.validate = validate
         self.matchers = matchers
+        self.token_axes = token_axes or {}
         self.names = [parameter.name for parameter in parameters]
         self.option_names = list(inspect.signature(validate).parameters)[2:]
+        slots = {None: -1} | {name: slot for slot, name in enumerate(self.names)}
         native_parameters = [
-            _native.Parameter(p.name, p.growing_axis, self.names.index(p.may_view) if p.may_view else -1)
+            _native.Parameter(p.name, p.growing_axis, slots[p.may_view], self.token_axes.get(p.name))
             for p in parameters
         ]
         weak = weakref.proxy(self)  # the collector cannot see a cycle through native code
         self.dispatcher = _native.Dispatcher(
-            native_parameters, partial(Operation.adapt, weak), partial(Operation._make_native_plan, weak)
+            native_parameters,
+            slots[packed_by],
+            partial(Operation.adapt, weak),
+            partial(Operation._make_native_plan, weak),
         )
         self.call = self.dispatcher.call
         OPERATIONS[self.dispatcher] = self
@@ -96,6 +108,8 @@ class Operation(Generic[Request]):
         """A plan that declares the call's results and has no launches yet, and the request."""
         device = self._common_device(operands)
         start = Plan(self.name, target or target_of(device), device, len(self.parameters))
+        if USER_MATCHERS.get(self.name):  # they may go by any extent, also to decline
+            start.any_length = start.any_total = False
         return start, self.validate(start, operands, *options)
 
     def plan(self, operands: Operands, options: tuple[Any, ...], target: Target | None = None) -> Plan:
@@ -129,16 +143,32 @@ class Operation(Generic[Request]):
 
     def explain(self, arguments: tuple[Array, ...], options: tuple[Any, ...]) -> Plan:
         described = self.dispatcher.describe_all(arguments)
-        plan = self.plan(self.operands(described), options)
+        plan = self._plan_call(described, options)
         alias_rule(plan, self.names).check(described)
         return plan
 
     def _make_native_plan(
         self, described: Sequence[_native.Operand], options: tuple[Any, ...]
     ) -> _native.Plan:
-        plan = self.plan(self.operands(described), options)
+        plan = self._plan_call(described, options)
         switches.log(plan)
         return lower(plan, self.names, described)
+
+    def _plan_call(self, described: Sequence[_native.Operand], options: tuple[Any, ...]) -> Plan:
+        """For the call's bucket of token totals where that can be done, and else for the call alone."""
+        operands, widened = self.operands(described), self.dispatcher.widened(described)
+        if widened:
+            own, _ = self.validated(operands, options)  # so that an error names the caller's shapes
+            with_tokens = [operand for name in self.token_axes if (operand := operands.get(name))]
+            # An upload or a copy of such an argument is of one size.
+            if own.any_total and all(operand.device == own.device for operand in with_tokens):
+                with suppress(UnsupportedError):  # the bucket's end may lie past a limit
+                    plan = self.plan(self.operands(widened), options)
+                    if plan.any_total and self.token_axes.keys().isdisjoint(plan.densified):
+                        plan.token_axes, plan.results = self.token_axes, own.results
+                        plan.most_tokens = widened[0].shape[self.token_axes[self.names[0]]]
+                        return plan
+        return self.plan(operands, options)
 
     def operands(self, described: Sequence[_native.Operand]) -> Operands:
         operands: dict[str, Operand | None] = dict.fromkeys(self.names)

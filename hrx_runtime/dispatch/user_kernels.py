@@ -92,7 +92,6 @@ def _match(
     of_cupy = "cupy" in sys.modules and isinstance(kernel, sys.modules["cupy"].RawKernel)
     if of_cupy and plan.device == HOST:
         return "takes arrays on a GPU"
-    plan.any_length = False  # the matcher may put a length into the grid or the arguments
     arrays = {
         key: plan.read(operand) if operand and operand.device != plan.device else operand
         for key, operand in operands.items()
