@@ -11,8 +11,8 @@
 #define HRX_UNROLL_BY(count) HRX_PRAGMA(unroll count)
 #define HRX_NO_UNROLL HRX_PRAGMA(nounroll)
 
-// Put first in a branch that a hot loop's plain turn does not take. It costs nothing: it leaves a comment in
-// the listing, and `hrx isa` names the branch instead of counting it.
+// Put first in a branch that only some turns of a hot loop take. It costs nothing: it leaves a comment in the
+// listing, and `hrx isa` counts the branch only for the paths that name it.
 #define HRX_SIDE_PATH(name) asm volatile("; side path: " name)
 
 #define HRX_KERNEL(name, Kernel, resident_groups)                                                          \

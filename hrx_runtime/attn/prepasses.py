@@ -13,9 +13,6 @@ from .kernels import dense_twin
 
 SUMMARY_BYTES = 32 << 20
 SUMMARY_WORD_KEYS = 32
-CONVERTED_READERS = 512
-GATHERED_READERS = 2048
-"""So many query rows on each key repay its copy: out of a quantised cache, and out of 16-bit pages."""
 
 
 class Piece(NamedTuple):
@@ -68,7 +65,8 @@ def _heads_to_repack(call: Call, kernel: Instance, sequence_groups: int) -> int:
     readers = request.head_ratio * min(request.q_len, request.window_left + request.window_right + 1)
     if not request.v or not (quantized or request.block_table):
         return 0
-    if readers < (CONVERTED_READERS if quantized else GATHERED_READERS):
+    repaying = plan.instance(f"attention_repack_{kernel.element}").constants
+    if readers < repaying["quantized_readers" if quantized else "paged_readers"]:
         return 0
     lengths_bytes = 4 * request.sequences + VECTOR_BYTES
     other_bytes = plan.workspace_in_use_bytes + lengths_bytes + (SUMMARY_BYTES if request.mask else 0)

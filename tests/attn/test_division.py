@@ -1,5 +1,7 @@
 """Dividing the work fills the card within a bounded workspace, and no way of doing it changes a bit."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -219,8 +221,8 @@ def test_repacking_changes_no_bit(backend, rng, retune, monkeypatch, dtype, kind
     in_place = backend.attention(q, *pools, **options)
     assert np.isfinite(in_place[0].astype(np.float32)).all()
 
-    retune(prepasses, "CONVERTED_READERS", 1)
-    retune(prepasses, "GATHERED_READERS", 1)
+    for family, readers in product(("gfx11", "nvidia"), ("quantized_readers", "paged_readers")):
+        monkeypatch.setitem(instances(family)[f"attention_repack_{dtype.name}"].constants, readers, 1)
     monkeypatch.setattr(prepasses, "split_rule", lambda *_: division.SplitRule())  # any piece fills the card
     head_bytes = (
         96 * 4 * backend.explain(hrx.attention, q, *pools, **options).steps[-1].kernel.constants["head_dim"]
@@ -234,10 +236,10 @@ def test_repacking_changes_no_bit(backend, rng, retune, monkeypatch, dtype, kind
 @pytest.mark.parametrize(
     ("q_len", "keys", "kind", "repacks"),
     [
-        (128, 4096, "q8_0", 1),
-        (127, 4096, "q8_0", 0),
-        (512, 4096, "pages", 1),
-        (511, 4096, "pages", 0),
+        (256, 4096, "q8_0", 1),
+        (255, 4096, "q8_0", 0),
+        (2048, 4096, "pages", 1),
+        (2047, 4096, "pages", 0),
         (2048, 131072, "q8_0", 3),
         (512, 131072, "q8_0", 0),
         (512, 1 << 20, "q8_0", 0),

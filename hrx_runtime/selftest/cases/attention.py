@@ -80,7 +80,7 @@ def _dequantised(stored: NDArray[np.uint8], stored_as: CacheFormat) -> NDArray[n
 
 
 def _quantised(phase: str, dtype: str, d: int, source: Source, *, repacked: bool = False) -> Problem:
-    heads = (source.size(31, 8), source.size(1, 2)) if repacked else (2, 1)
+    heads = (source.size(61, 12), source.size(1, 2)) if repacked else (2, 1)
     arguments = _inputs(source, phase, dtype, d, heads=heads if phase == "prefill" else None)
     formats = {"k": CacheFormat.Q8_0, "v": CacheFormat.Q4_0}
     stored = {name: quantise_blocks(arguments[name], formats[name]) for name in formats}
