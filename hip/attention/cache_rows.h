@@ -64,7 +64,9 @@ HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const u32 
     return;
   }
   if (!kFloat16 || format == CacheFormat::fp8) {
-    if (format == CacheFormat::fp8) HRX_SIDE_PATH("fp8 NaN");
+    if (format == CacheFormat::fp8) {
+      HRX_SIDE_PATH("fp8 NaN");
+    }
     const Run values = dequantize(format, run, words, scale_bits);
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
