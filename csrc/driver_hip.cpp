@@ -31,8 +31,8 @@ struct KernelNodeParams {
   int dynamic_shared_bytes;
 };
 
-// The oldest runtime whose graphs were tried. One must be safe to destroy while it runs.
-constexpr std::pair kFirstWithGraphs = {6, 3};
+// On AMD's emulator, a graph launched again before its last run has ended never finishes under 6.3.
+constexpr std::pair kFirstWithGraphs = {6, 4};
 
 // torch ships its own copy of the runtime, and a stream or an address means something only to the copy that
 // made it. An array does not say which that was, so a second copy is refused.

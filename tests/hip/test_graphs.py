@@ -42,9 +42,9 @@ def test_other_arguments_or_another_stream_get_a_new_graph(card, change):
         ("for i in range(20): decode(i % 2)", {}),
         (TWENTY, {"capturing": "1"}),
         (TWENTY, {"fail": "hipStreamIsCapturing 906"}),
-        (TWENTY, {"version": "60241134"}),
+        (TWENTY, {"version": "60342134"}),
     ],
-    ids=["changing arguments", "the caller's capture", "a capture on another stream", "ROCm 6.2"],
+    ids=["changing arguments", "the caller's capture", "a capture on another stream", "ROCm 6.3"],
 )
 def test_when_launches_go_one_by_one(card, script, steering):
     cleared = "import ctypes; assert ctypes.CDLL('libamdhip64.so').hipGetLastError() == 0"
