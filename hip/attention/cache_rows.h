@@ -72,17 +72,19 @@ HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const u32 
     for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
     return;
   }
-  HRX_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    to.word[i] = scale_bytes_to_float16(unsigned_levels(format, run, words[i / 2]), i % 2 * 2,
-                                        level_offset(format), scale_bits);
-  }
-  // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.
-  if (HRX_RARELY(magnitude(float16_to_float(scale_bits)) > 65504 / 128)) {
-    HRX_SIDE_PATH("large scales");
+  if constexpr (kFloat16) {
     HRX_UNROLL
-    for (u32& pair : to.word)
-      pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
+    for (int i = 0; i < 4; ++i) {
+      to.word[i] = scale_bytes_to_float16(unsigned_levels(format, run, words[i / 2]), i % 2 * 2,
+                                          level_offset(format), scale_bits);
+    }
+    // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.
+    if (HRX_RARELY(magnitude(float16_to_float(scale_bits)) > 65504 / 128)) {
+      HRX_SIDE_PATH("large scales");
+      HRX_UNROLL
+      for (u32& pair : to.word)
+        pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
+    }
   }
 }
 
