@@ -27,6 +27,7 @@ from .integrations.flash_attn import (
 )
 from .integrations.patching import Patch, patch
 from .integrations.sdpa import scaled_dot_product_attention
+from .integrations.switch import Switch, enable
 from .sparse.api import indexer_scores, indices_to_mask, select_keys
 
 __all__ = [
@@ -35,12 +36,14 @@ __all__ = [
     "GraphPlan",
     "Patch",
     "Plan",
+    "Switch",
     "UnsupportedError",
     "append_kv",
     "attention",
     "causal_conv1d",
     "chunk_gated_delta_rule",
     "copy",
+    "enable",
     "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",

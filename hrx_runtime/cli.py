@@ -5,8 +5,10 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .isa import command as isa
+from .run import command as run
 from .selftest import libraries, machine
 from .selftest import runner as selftest
 
@@ -46,6 +48,10 @@ def _demo(args: argparse.Namespace) -> bool:
     return generation.run(models, args.prompt, args.tokens, args.cache_dtype, args.save_qkv)
 
 
+def _run(args: argparse.Namespace) -> NoReturn:
+    raise SystemExit(run.run(args.program, args.is_module, args.simulator))
+
+
 def _selftest(args: argparse.Namespace) -> bool:
     return selftest.run(args.words, args.library, args.report, quick=args.quick)
 
@@ -82,6 +88,18 @@ def _picture_file(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hrx", description="Tools for the hrx_runtime kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    program = commands.add_parser(
+        "run",
+        help="run a Python program with torch's attention on these kernels",
+        usage="%(prog)s [-h] [--simulator] (SCRIPT | -m MODULE) [ARG ...]",
+    )
+    program.set_defaults(command=_run)
+    program.add_argument(
+        "--simulator", action="store_true", help="take CPU tensors too: right, but very slow"
+    )
+    program.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    program.add_argument("program", nargs=argparse.REMAINDER, help="its name, then its own arguments")
 
     demo = commands.add_parser(
         "demo", help="generate text with a pretrained model on these kernels, and check it"

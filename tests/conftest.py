@@ -12,6 +12,8 @@ pytest.register_assert_rewrite("support")
 
 from support import Backend, needs_gpu  # noqa: E402
 
+collect_ignore = ["vllm_engine"]  # scripts/test-vllm runs those
+
 os.environ["HRX_SIM_STRICT"] = "1"
 
 settings.register_profile(

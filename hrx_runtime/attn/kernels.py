@@ -9,6 +9,10 @@ MATRIX_TYPES = ("float16", "bfloat16")
 LARGEST_NARROW_HEAD = 256
 
 
+def largest_head() -> int:
+    return instances("gfx11")["attention_general"].constants["head_dim"]
+
+
 def flash_kernel(prefix: str, request: AttentionRequest, plan: Plan) -> Instance | str:
     """The smallest instance under `prefix` that takes the request."""
     q, caches = request.q, [(request.k, request.k_format), (request.v, request.v_format)]

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +17,13 @@ from ..cache.api import append_kv, rope
 from ..delta.api import gated_delta_rule
 from ..dispatch.frameworks import Array
 from ..graph.recording import Graph
+from ..integrations.switch import enable
 from . import card
 from .case import normal
 from .delta import K_HEADS, V_HEADS, WIDTH, flash_linear_attention
 from .timing import EAGER_CALLS, host_microseconds
 
-EAGER_TARGET, NEW_TOTAL_TARGET, REPLAY_TARGET = 15.0, 30.0, 3.0
+EAGER_TARGET, NEW_TOTAL_TARGET, REPLAY_TARGET, LEFT_TARGET = 15.0, 30.0, 3.0, 10.0
 ROUNDS, REPLAYS, LAYERS = 7, 101, 24
 
 
@@ -123,6 +125,21 @@ def _replay() -> list[HostCost]:
     ]
 
 
+def left_call() -> HostCost:
+    """With CPU tensors, so that no device adds to it. torch's own time comes first: the override stays."""
+    x = torch.zeros(1, 1, 1, 8, requires_grad=True)
+    call = partial(torch.nn.functional.scaled_dot_product_attention, x, x, x)
+
+    def typical() -> float:
+        with torch.enable_grad():
+            seconds = timeit.repeat(call, number=EAGER_CALLS, repeat=REPLAYS)
+        return 1e6 * statistics.median(seconds) / EAGER_CALLS
+
+    stock = typical()
+    with enable(simulator=True):
+        return HostCost("added to a call that hrx.enable leaves", typical() - stock, LEFT_TARGET)
+
+
 def measure() -> list[HostCost]:
     with torch.no_grad():
         return [
@@ -132,6 +149,7 @@ def measure() -> list[HostCost]:
             _delta_rule("delta rule, decode", 1),
             _delta_rule("delta rule, prefill of 512 tokens", 512),
             *_replay(),
+            left_call(),
         ]
 
 

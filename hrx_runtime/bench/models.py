@@ -3,8 +3,9 @@
 import importlib.util
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from rich.table import Table
 
 from ..dispatch.frameworks import Array
 from ..integrations.patching import patch
+from ..integrations.transformers import Cache
 
 PROMPT_TOKENS = 18_782
 DECODE_TOKENS = 16
 LAYERS = 4
 REPEATS = 3
+CACHE_FORMATS = (None, "q8_0")
 EAGER_PIECE_TOKENS = 2048
 """Eager attention's scores for the whole prompt would take 45 GB, several times over."""
 EAGER_PIECE_BYTES = 32 << 30
@@ -70,7 +73,7 @@ class Row:
 def run(
     models: Sequence[Model] = MODELS, *, compiled_peers: bool = True, memory_bytes: int = EAGER_PIECE_BYTES
 ) -> list[Row]:
-    """For each model, a row for the patched one and then one for each stock backend.
+    """For each model, rows for the patched one and then one for each stock backend.
 
     `flex_attention` and FLA take minutes to compile and tune on first use. `compiled_peers=False` skips them.
     """
@@ -108,6 +111,9 @@ def _measure(spec: Model, compiled_peers: bool, eager_tokens: int) -> Iterator[R
     patched = patch(model)
     figures, ours = _time(model, tokens, PROMPT_TOKENS)
     yield Row(spec.name, "hrx.patch", *figures, difference=0.0)
+    for kv in CACHE_FORMATS:
+        figures, states = _time(model, tokens, PROMPT_TOKENS, partial(Cache, kv=kv))
+        yield Row(spec.name, f"hrx.patch, {kv or '16-bit'} Cache", *figures, _difference(states, ours))
     patched.undo()
 
     has_delta_net = "linear_attention" in config.layer_types
@@ -119,11 +125,16 @@ def _measure(spec: Model, compiled_peers: bool, eager_tokens: int) -> Iterator[R
         figures, stock = _time(model, tokens, eager_tokens if backend == "eager" else PROMPT_TOKENS)
         if has_delta_net:
             backend += " + FLA" if uses_fla else " + torch delta rule"
-        difference = ((stock - ours).norm(dim=-1) / ours.norm(dim=-1)).median()
-        yield Row(spec.name, backend, *figures, difference=float(difference))
+        yield Row(spec.name, backend, *figures, _difference(stock, ours))
 
 
-def _time(model: Any, tokens: Array, piece_tokens: int) -> tuple[tuple[float, float, int], Array]:
+def _difference(states: Array, ours: Array) -> float:
+    return float(((states - ours).norm(dim=-1) / ours.norm(dim=-1)).median())
+
+
+def _time(
+    model: Any, tokens: Array, piece_tokens: int, new_cache: Callable[..., Any] = transformers.DynamicCache
+) -> tuple[tuple[float, float, int], Array]:
     """The two rates, the peak memory, and the last hidden states of the prompt's end and of the decode."""
     prompt, rest = tokens[:, :-DECODE_TOKENS], tokens[:, -DECODE_TOKENS:]
     prefill_seconds: list[float] = []
@@ -131,7 +142,7 @@ def _time(model: Any, tokens: Array, piece_tokens: int) -> tuple[tuple[float, fl
     for _ in range(1 + REPEATS):  # the first one compiles and tunes
         torch.cuda.reset_peak_memory_stats()
         held_bytes = torch.cuda.memory_allocated()
-        cache, states = transformers.DynamicCache(config=model.config), []
+        cache, states = new_cache(config=model.config), []
         for seconds, pieces in (
             (prefill_seconds, prompt.split(piece_tokens, 1)),
             (decode_seconds, rest.split(1, 1)),

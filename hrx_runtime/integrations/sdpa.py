@@ -61,10 +61,8 @@ def scaled_dot_product_attention(
             raise ValueError("attn_mask is given with nested tensors, which take none, as in torch")
         if nested.is_packed(query, key, value, is_causal, enable_gqa):
             return nested.attend_packed(query, key, value, is_causal, scale)
-        attend = partial(
-            scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-        return nested.attend_one_by_one(attend, query, key, value)
+        one = partial(scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+        return nested.attend_one_by_one(one, query, key, value)
     if not (query.shape[-1] and value.shape[-1]):  # the kernels want a channel, and zeros change nothing
         query, key, value = (torch.nn.functional.pad(x, (0, 1)) for x in (query, key, value))
         out = scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
@@ -82,10 +80,10 @@ def scaled_dot_product_attention(
         return torch.ops.aten.scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    return _attend(query, key, value, attn_mask, is_causal, bottom_right, scale, enable_gqa)
+    return attend(query, key, value, attn_mask, is_causal, bottom_right, scale, enable_gqa)
 
 
-def _attend(
+def attend(
     query: Array,
     key: Array,
     value: Array,
@@ -94,6 +92,7 @@ def _attend(
     bottom_right: bool,
     scale: float | None,
     enable_gqa: bool,
+    out: Array | None = None,
 ) -> Array:
     """Brings tensors of any rank, and either causal alignment, into `attention`'s terms."""
     import torch
@@ -114,6 +113,8 @@ def _attend(
             attn_mask = attn_mask.expand(*attn_mask.shape[:-1], key.shape[2])[..., :q_len]
         key, value = key[:, :, :q_len], value[:, :, :q_len]
         right = q_len - key.shape[2]
+    if out is not None:
+        out = (out if rank == 4 else out.view(-1, *query.shape[1:3], out.shape[-1])).transpose(1, 2)
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
@@ -122,6 +123,7 @@ def _attend(
         causal=bottom_right,
         window_size=(-1, right),
         mask=attn_mask,
+        out=out,
     ).transpose(1, 2)
     return out if rank == 4 else out.reshape((*batch_shape, *out.shape[1:])[-rank:])
 

@@ -19,7 +19,7 @@ from transformers.masking_utils import create_causal_mask
 
 import hrx_runtime as hrx
 from hrx_runtime.cli import DEFAULT_MODELS
-from hrx_runtime.integrations.transformers import latent, masks
+from hrx_runtime.integrations.transformers import latent
 
 STEPS = (1, 3, 1)
 DELTA_NET_BOUND = 2e-3  # the delta rule's promise for float32, whose prefill is on the matrix units
@@ -37,10 +37,6 @@ def assert_matches_eager(model, lengths, make_cache=lambda: None, switch=hrx.pat
 @pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 def test_left_padded_batch(device, family):
     assert_matches_eager(small_model(family, device), [23, 9])
-
-
-def test_every_model_with_a_brief_mask_is_compared():
-    assert (FAMILIES | RELATIVES).keys() >= masks.BRIEF_MASK_MODELS
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -87,7 +87,7 @@ def test_packed_attention_has_no_square_mask(monkeypatch, use_cache):
         lambda *args, **options: calls.append(options) or hrx.attention(*args, **options),
     )
     model(tokens, use_cache=use_cache, **marked("position_ids"))
-    assert [(call["mask"], call["cu_seqlens_q"].tolist()) for call in calls] == [(None, [0, 8, 13])] * 2
+    assert [(call.get("mask"), call["cu_seqlens_q"].tolist()) for call in calls] == [(None, [0, 8, 13])] * 2
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])

@@ -337,19 +337,6 @@ def test_autocast_reaches_the_matrix_units(device, attention_plans):
     assert attention_plans[0].kernels[0] == "attention_decode_d64_bfloat16"
 
 
-def test_a_long_sliding_prefill_makes_no_square_mask():
-    model = small_model("gpt_oss")
-    hrx.patch(model)
-    given = []
-    for layer in model.model.layers:
-        layer.register_forward_pre_hook(
-            lambda _, args, kwargs: given.append(kwargs["attention_mask"].padding), with_kwargs=True
-        )
-    model(*left_padded([30, 9], "cpu"))
-    model(*left_padded([30], "cpu"))
-    assert [None if padding is None else padding.shape for padding in given] == [(2, 30), (2, 30), None, None]
-
-
 def test_attention_weights_are_refused():
     model = small_model("llama", output_attentions=True)
     hrx.patch(model)

@@ -3,10 +3,11 @@
 import transformers
 
 from .attention import attention_forward, layer_options
+from .cache import Cache
 from .masks import make_mask
 from .name import NAME
 
-__all__ = ["layer_options"]
+__all__ = ["Cache", "layer_options"]
 
 transformers.AttentionInterface.register(NAME, attention_forward)
 transformers.AttentionMaskInterface.register(NAME, make_mask)

@@ -7,7 +7,9 @@ from ...attn.api import attention
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
 from ..sdpa import autocast, refuse_dropout
-from . import latent, masks, texts
+from . import batching, latent, masks, texts
+from .deferred import whole
+from .pages import Pages
 
 
 def layer_options(arguments: Mapping[str, Any], causal: bool = True) -> dict[str, Any]:
@@ -31,37 +33,59 @@ def attention_forward(
     if latent.is_latent(value):
         absorbed = latent.pays_to_absorb(module, query, sparse=arguments.get("indices") is not None)
         query, key, value = (latent.absorb if absorbed else latent.expand)(module, query, key)
-    q, k, v = (x.transpose(1, 2) for x in autocast(query, key, value))
+    pages = Pages.behind(key, value) if arguments.get("indices") is None else None
+    if pages is None:
+        q, k, v = (x.transpose(1, 2) for x in autocast(query, whole(key), whole(value)))
+    else:
+        q, (k, v) = autocast(query)[0].transpose(1, 2), pages.pools
+    if arguments.get(batching.KEYWORD):
+        options = layer_options(arguments) | batching.layout(module, arguments, pages)
+        out = attention(q[0], *((k[0], v[0]) if pages is None else (k, v)), **options)[None]
+    else:
+        out = _attend_rows(module, q, k, v, pages, masks.read(attention_mask), arguments)
+    return latent.project_values(module, out) if absorbed else out, None
 
-    mask, causal = attention_mask, False
+
+def _attend_rows(
+    module: Any, q: Array, k: Array, v: Array, pages: Pages | None, mask: Any, arguments: dict[str, Any]
+) -> Array:
+    batch, keys = k.shape[:2] if pages is None else (len(pages.table), pages.length)
+    causal, packed = False, texts.of_layer(arguments, q)
     if isinstance(mask, masks.CausalMask):
-        keys = mask.keys_in_use(module, k.shape[1])
-        k, v, causal = k[:, :keys], v[:, :keys], True
-        arguments["sliding_window"] = mask.window
+        keys, causal = mask.keys_in_use(module, keys), True
+        if mask.spare_keys:
+            k, v = k[:, :keys], v[:, :keys]
+        arguments["sliding_window"], packed = mask.window, packed if mask.packed is None else mask.packed
         mask = None if mask.padding is None else mask.padding[:, None, None].to(q.device)
     elif mask is not None:
-        mask = masks.fit_whole(mask, module, q.shape[1], k.shape[1])
+        mask = masks.fit_whole(mask.to(q.device), module, q.shape[1], keys)
     else:
         asked = arguments.get("is_causal")
         causal = bool(getattr(module, "is_causal", False) if asked is None else asked)
     options, indices = layer_options(arguments, causal), arguments.get("indices")
     if (bias := arguments.get("position_bias")) is not None:
-        mask = masks.both(mask, bias)
+        mask = masks.both(mask, whole(bias))
 
-    if (packed := texts.of_layer(arguments, q)) is not None and not packed.in_mask:
+    if packed is not None and not packed.in_mask:
         packed.taken = True
-        if packed.counted and mask is None and indices is None and k.shape[:2] == q.shape[:2]:
-            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-            options["cu_seqlens_q"] = options["cu_seqlens_k"] = packed.offsets.to(q.device)
-        else:
-            mask = masks.both(mask, packed.same_text(k.shape[1]).to(q.device))
+        if (
+            packed.counted
+            and mask is None
+            and indices is None
+            and pages is None
+            and k.shape[:2] == q.shape[:2]
+        ):
+            offsets = packed.offsets.to(q.device)
+            tokens = (x.flatten(0, 1) for x in (q, k, v))
+            out = attention(*tokens, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
+            return out.unflatten(0, (batch, -1))
+        mask = masks.both(mask, packed.same_text(keys).to(q.device))
     elif q.shape[0] == 1:  # learned queries, which pool each sequence of a batch
-        q = q.expand(k.shape[0], -1, -1, -1)
-
-    out = attention(q, k, v, mask=mask, indices=indices, **options)
-    if out.ndim == 3:
-        out = out.unflatten(0, (query.shape[0], -1))
-    return latent.project_values(module, out) if absorbed else out, None
+        q = q.expand(batch, -1, -1, -1)
+    if pages is not None:
+        options |= {"block_table": pages.table, "kv_lens": pages.lengths}
+        mask = pages.over_all_held(mask, q.shape[1], options["window_size"][0])
+    return attention(q, k, v, mask=mask, indices=indices, **options)
 
 
 def _refuse_unsupported(module: Any, arguments: Mapping[str, Any]) -> None:

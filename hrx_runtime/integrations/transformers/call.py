@@ -37,8 +37,8 @@ class Call:
         if isinstance(self.mask, Mapping):
             for name in ATTENTION_TYPES:
                 if name in self.mask:
-                    return self.mask[name]
-        return self.mask
+                    return masks.read(self.mask[name])
+        return masks.read(self.mask)
 
     def mask_is_padding(self) -> bool:
         """Any other mask is the caller's word on who sees whom, whatever the positions are."""

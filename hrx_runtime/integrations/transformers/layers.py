@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from ...dispatch.errors import UnsupportedError
-from . import delta_net, latent, reader, survey
+from . import batching, delta_net, latent, reader, survey
 from .name import NAME
 
 STOCK = "_hrx_stock"
@@ -53,6 +53,8 @@ def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
     owners = list(filter(survey.takes_backends, model.modules()))
     for owner in owners:
         _stock(owner).config["_attn_implementation_internal"] = owner.config._attn_implementation
+        if hasattr(owner, "init_continuous_batching"):
+            _replace_method(owner, "init_continuous_batching", partial(batching.start, owner))
     for owner in owners:
         owner.config._attn_implementation_internal = NAME  # the public setter also reaches every sub-config
     return moved, left

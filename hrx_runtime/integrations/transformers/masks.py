@@ -1,6 +1,6 @@
 """The masks of `attn_implementation="hrx"`.
 
-A layer gets a `CausalMask`, or else what stock attention gets: None, or a tensor that is all that applies.
+To a model, each is eager attention's. It is deferred, so attention can read its brief form instead.
 """
 
 from dataclasses import dataclass
@@ -12,32 +12,25 @@ from transformers.utils.import_utils import is_tracing
 
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
+from . import texts
+from .deferred import brief_of, defer, whole
+from .texts import Texts
 
-BRIEF_MASK_MODELS = frozenset(
-    [
-        "deepseek_v3",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_oss",
-        "llama",
-        "mistral",
-        "mixtral",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_5_moe_text",
-        "qwen3_5_text",
-        "qwen3_moe",
-        "qwen3_next",
-    ]
-)
-"""These only pass their mask on, so it can be a `CausalMask`. Any other may compute with it."""
+
+@dataclass(frozen=True)
+class Flags:
+    """Any mask, as Booleans that broadcast to it. Unlike eager's lowest number, False hides a key."""
+
+    shape: tuple[int, int, int, int]
+    visible: Array
+
+    def build(self, dtype: Any) -> Array:
+        return _additive(self.visible.expand(self.shape), dtype)
 
 
 @dataclass(frozen=True)
 class CausalMask:
-    """A causal mask in brief. `generate` may make it, and give it to the model as if it had four axes."""
+    """A causal mask in brief. `generate` may make it, and give it to the model."""
 
     shape: tuple[int, int, int, int]
     """Of the whole mask. transformers takes the number of keys from one layer of the cache."""
@@ -46,7 +39,8 @@ class CausalMask:
     window: int | None
     padding: Array | None
     """Boolean `[batch, keys in use]`, false for padding."""
-    ndim = 4
+    packed: Texts | None
+    device: Any
 
     def keys_in_use(self, layer: Any, keys: int) -> int:
         """Of a layer that holds `keys`. Layers may differ, unless the mask speaks of particular keys."""
@@ -54,29 +48,84 @@ class CausalMask:
             raise _other_length(layer, keys, self.shape[3])
         return keys - self.spare_keys
 
+    def build(self, dtype: Any) -> Array:
+        tokens, keys = self.shape[2:]
+        cached = keys - self.spare_keys - tokens
+        visible = torch.ones(tokens, keys, dtype=torch.bool, device=self.device).tril(cached)
+        if self.window is not None:
+            visible = visible.triu(cached - self.window + 1)
+        if self.padding is not None:
+            visible = visible & torch.nn.functional.pad(self.padding, (0, self.spare_keys))[:, None, None]
+        if self.packed is not None:
+            self.packed.taken = True
+            visible = visible & self.packed.same_text(keys)
+        return _additive(visible.expand(self.shape), dtype)
 
-def make_mask(*, config: Any = None, **request: Any) -> CausalMask | Array | None:
-    padding = request.get("attention_mask")
-    if isinstance(padding, CausalMask):
-        return padding
-    if config is None or config.model_type not in BRIEF_MASK_MODELS:
-        return masking_utils.eager_mask(config=config, **request)
-    q_offset = request["q_offset"]
-    # transformers allows the skip only if nothing is laid over the causal or sliding pattern.
-    if not request["allow_is_causal_skip"] or (isinstance(q_offset, torch.Tensor) and is_tracing(q_offset)):
-        return masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
 
-    first_key, tokens, keys = request["kv_offset"], request["q_length"], request["kv_length"]
-    in_use = tokens - first_key + (int(q_offset) if isinstance(q_offset, torch.Tensor) else q_offset)
+def make_mask(*, config: Any = None, dtype: Any = torch.float32, **request: Any) -> Array | None:
+    shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+    brief: CausalMask | Flags
+    if _is_only_causal(request, config):
+        brief = _causal_mask(shape, request)
+    elif request.get("allow_is_bidirectional_skip") and request.get("local_size") is None:
+        if (padding := _padding(request, shape[3])) is None:
+            return None
+        brief = Flags(shape, padding[:, None, None])
+    elif (visible := masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})) is None:
+        return None
+    else:
+        brief = Flags(shape, visible)
+    return defer(brief, shape, dtype, request.get("device", "cpu"))
+
+
+def _is_only_causal(request: dict[str, Any], config: Any) -> bool:
+    """transformers allows the skip only if nothing is laid over the causal, sliding or chunked pattern."""
+    q_offset, size = request.get("q_offset", 0), request.get("local_size")
+    if not request.get("allow_is_causal_skip") or (
+        isinstance(q_offset, torch.Tensor) and is_tracing(q_offset)
+    ):
+        return False
+    chunked = size is not None and size == getattr(config, "attention_chunk_size", None)
+    return not chunked or bool(q_offset + request["q_length"] <= size)
+
+
+def _causal_mask(shape: tuple[int, int, int, int], request: dict[str, Any]) -> CausalMask:
+    q_offset, (tokens, keys) = request.get("q_offset", 0), shape[2:]
+    cached = int(q_offset) if isinstance(q_offset, torch.Tensor) else q_offset
+    in_use = cached - request.get("kv_offset", 0) + tokens
     if in_use > keys:
         raise ValueError(f"the call needs room for {in_use} keys, and its cache or attention_mask has {keys}")
-    if padding is not None:
-        padding = masking_utils.prepare_padding_mask(padding, in_use, first_key)
-        padding = padding[:, first_key : first_key + in_use]
-        if not is_tracing(padding) and padding.all():
-            padding = None
-    shape = (request["batch_size"], 1, tokens, keys)
-    return CausalMask(shape, keys - in_use, request.get("local_size"), padding)
+    given = request.get("attention_mask")
+    packed = None if given is None or is_tracing(given) else getattr(given, texts.KEYWORD, None)
+    window, device = request.get("local_size"), request.get("device", "cpu")
+    return CausalMask(shape, keys - in_use, window, _padding(request, in_use), packed, device)
+
+
+def _padding(request: dict[str, Any], keys: int) -> Array | None:
+    """Of the first `keys` that the layer holds, if any of them may be padding."""
+    padding, first_key = request.get("attention_mask"), request.get("kv_offset", 0)
+    if padding is None:
+        return None
+    padding = masking_utils.prepare_padding_mask(padding, keys, first_key)[:, first_key : first_key + keys]
+    return padding if is_tracing(padding) or not padding.all() else None
+
+
+def _additive(visible: Array, dtype: Any) -> Array:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def carrying(packed: Texts, padding: Array) -> Array:
+    """A mask of two axes that brings the texts along, for layers that keep their keywords from attention."""
+    setattr(padding, texts.KEYWORD, packed)
+    return padding
+
+
+def read(mask: Any) -> Any:
+    """A `CausalMask`, or else None or a tensor that is all that applies."""
+    if (flags := brief_of(mask, Flags)) is not None:
+        return flags.visible
+    causal = brief_of(mask, CausalMask)
+    return whole(mask) if causal is None else causal
 
 
 def is_whole(mask: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from transformers.utils.import_utils import is_tracing
 
 from ...dispatch.errors import UnsupportedError
-from . import delta_net, masks, survey, texts
+from . import batching, delta_net, masks, survey, texts
 from .call import HOLDS_PACKED_TEXTS, Arguments, Call
 from .name import NAME
 from .texts import Texts
@@ -43,7 +43,9 @@ class Reader:
         if not self.reads:
             return None
         arguments = dict(zip(self.positional, args, strict=False)) | kwargs
-        if "input_ids" not in self.positional and "inputs_embeds" not in self.positional:
+        if "write_index" in arguments:
+            changes = batching.changes(arguments)
+        elif "input_ids" not in self.positional and "inputs_embeds" not in self.positional:
             changes = _not_packed(arguments)  # a vision tower, which is handed the text's keywords too
         else:
             changes = self._changes(Call(model.config, arguments))
@@ -84,8 +86,9 @@ class Reader:
             )
         if packed.counted and self.has_indexer:
             changes |= dict.fromkeys(texts.OFFSETS, packed.offsets)
-        if packed.counted and call.parts_at_jumps() and call.config.model_type in masks.BRIEF_MASK_MODELS:
-            changes["attention_mask"] = call.real_tokens()  # with none, transformers would build a square one
+        if packed.counted and self.causal and call.parts_at_jumps() and "attention_mask" in self.positional:
+            # With none, transformers would build a square one.
+            changes["attention_mask"] = masks.carrying(packed, call.real_tokens())
         return changes
 
     def _find_texts(self, call: Call, listed: bool) -> Texts | None:
