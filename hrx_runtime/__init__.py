@@ -25,10 +25,11 @@ from .integrations.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from .integrations.kda import chunk_kda, fused_recurrent_kda
 from .integrations.patching import Patch, patch
 from .integrations.sdpa import scaled_dot_product_attention
 from .integrations.switch import Switch, enable
-from .sparse.api import indexer_scores, indices_to_mask, select_keys
+from .sparse.api import indexer_scores, indices_to_mask, select_keys, top_keys
 
 __all__ = [
     "AliasError",
@@ -42,6 +43,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "copy",
     "enable",
     "explain",
@@ -53,6 +55,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
     "gated_delta_rule",
     "gated_rms_norm",
     "indexer_scores",
@@ -68,4 +71,5 @@ __all__ = [
     "select_keys",
     "sigmoid_gate",
     "sink_rescale",
+    "top_keys",
 ]

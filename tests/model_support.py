@@ -8,12 +8,17 @@ import pytest
 import torch
 import transformers
 
-# The comparison is with transformers' own torch code, which it gives up at import if it finds these packages.
-with pytest.MonkeyPatch.context() as hidden:
-    for package in ("fla", "causal_conv1d"):
-        hidden.setitem(sys.modules, package, None)
-    for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):
-        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+
+def import_with_torch_code(*packages):
+    """The comparison is with transformers' own torch code, which it gives up if it finds these at import."""
+    with pytest.MonkeyPatch.context() as hidden:
+        for package in ("fla", "causal_conv1d", "mamba_ssm"):
+            hidden.setitem(sys.modules, package, None)
+        for name in packages:
+            importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+
+
+import_with_torch_code("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 FLOAT32_BOUND = 1e-4
 
@@ -73,6 +78,45 @@ RELATIVES = {
     "qwen3_5_moe_text": DELTA | EXPERTS | {"shared_expert_intermediate_size": 16},
     "qwen3_moe": WINDOW | EXPERTS | {"use_sliding_window": True},
 }
+KDA = {"linear_head_dim": 16, "linear_num_heads": 4, "mlp_layer_types": ["dense", "dense"]}
+QWEN4 = DELTA | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+QWEN4_EXPERTS = QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 16}
+NEWEST = {
+    "kimi_linear": LATENT | KDA | {"layer_types": DELTA["layer_types"], "q_lora_rank": None},
+    "olmo_hybrid": DELTA | {"head_dim": 16},
+    "qwen4_text": QWEN4,
+    "qwen4_moe_text": QWEN4_EXPERTS,
+    "qwen4_exp_text": QWEN4_EXPERTS,
+    "glm5_next_text": SPARSE
+    | KDA
+    | {"layer_types": QWEN4["layer_types"], "qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 2},
+    "deepseek_v4": WINDOW
+    | {
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
+        "mlp_layer_types": ["moe", "moe"],
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "index_topk": 4,
+        "index_n_heads": 16,
+        "index_head_dim": 16,
+    },
+}
+"""The oldest transformers that we allow lacks some of these."""
 STOCK_MIXERS = {
     "granitemoehybrid": {
         "layer_types": ["linear_attention", "full_attention"],
@@ -90,15 +134,21 @@ STOCK_MIXERS = {
 
 
 def small_config(family, **changes):
+    if family in NEWEST:
+        if family not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"this transformers has no {family}")
+        import_with_torch_code(family.removesuffix("_text"))
     return transformers.AutoConfig.for_model(
-        family, **SHARED | (FAMILIES | RELATIVES | STOCK_MIXERS).get(family, {}) | changes
+        family, **SHARED | (FAMILIES | RELATIVES | NEWEST | STOCK_MIXERS).get(family, {}) | changes
     )
 
 
 def small_model(family, device="cpu", dtype=torch.float32, attention="eager", **changes):
     torch.manual_seed(0)
     config = small_config(family, **changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    factory = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    model = factory.from_config(config, attn_implementation=attention)
     for name, parameter in model.named_parameters():
         if name.endswith(("sinks", "linear_attn.norm.weight")):
             parameter.data.normal_(1, 0.5)
@@ -130,7 +180,7 @@ def stepped_logits(model, tokens, mask, steps, cache=None):
         output = model(
             tokens[:, now], attention_mask=mask[:, :start], position_ids=positions[:, now], **cache
         )
-        logits.append(output.logits)
+        logits.append(output[0])
     return torch.cat(logits, 1)[mask.bool()].float()
 
 
@@ -140,4 +190,4 @@ def relative_error(actual, expected):
 
 def logits_alone(model, tokens, lengths):
     """Of each text of a packed row, from a call of its own."""
-    return torch.cat([model(text, use_cache=False).logits for text in tokens.split(lengths, 1)], 1)
+    return torch.cat([model(text, use_cache=False)[0] for text in tokens.split(lengths, 1)], 1)

@@ -48,14 +48,14 @@ struct WaveProducts {
             HRX_INLINE_LAMBDA { return right.right_operand(tile * kTileSize, step * kTileSize); });
   }
 
-  // first_sums = left * first^T, or += with `Adds`, and second_sums = left * second^T; both are finished on
+  // first_sums = left * first^T and second_sums = left * second^T; both are finished on
   // return. `peak` gets the largest magnitude in each row of `left`, within the rounding of float16.
-  template <bool Adds, int Tiles, int Steps, class Tile>
+  template <int Tiles, int Steps, class Tile>
   static HRX_DEVICE void multiply_twice(Accumulator (&first_sums)[Tiles], Accumulator (&second_sums)[Tiles],
-                                        const Accumulator (&left)[Steps], const Tile& first,
-                                        const Tile& second, float (&peak)[kRowSlots]) {
-    if constexpr (!Adds) clear(first_sums);
-    clear(second_sums);
+                                        const Accumulator& zeros, const Accumulator (&left)[Steps],
+                                        const Tile& first, const Tile& second, float (&peak)[kRowSlots]) {
+    fill(first_sums, zeros);
+    fill(second_sums, zeros);
     add_products<2 * Tiles>(
         left,
         [&](int tile) HRX_INLINE_LAMBDA -> Accumulator& {
@@ -70,9 +70,10 @@ struct WaveProducts {
   // sums = left * right^T, or += with `Adds`, for a lower triangle whose block of columns `j` starts at
   // `column_of(j)`.
   template <bool Adds, int Tiles, class Tile, class ColumnOf>
-  static HRX_DEVICE void multiply_lower(Accumulator (&sums)[Tiles], const Accumulator (&left)[Tiles],
-                                        const Tile& right, const ColumnOf& column_of) {
-    if constexpr (!Adds) clear(sums);
+  static HRX_DEVICE void multiply_lower(Accumulator (&sums)[Tiles], const Accumulator& zeros,
+                                        const Accumulator (&left)[Tiles], const Tile& right,
+                                        const ColumnOf& column_of) {
+    if constexpr (!Adds) fill(sums, zeros);
     HRX_UNROLL
     for (int j = 0; j < Tiles; ++j) {
       const Operand narrowed = to_left_operand<Float16>(left[j]);
@@ -114,9 +115,9 @@ struct WaveProducts {
   }
 
   template <int Tiles>
-  static HRX_DEVICE void clear(Accumulator (&sums)[Tiles]) {
+  static HRX_DEVICE void fill(Accumulator (&sums)[Tiles], const Accumulator& with) {
     HRX_UNROLL
-    for (Accumulator& tile : sums) tile = {};
+    for (Accumulator& tile : sums) tile = with;
   }
 };
 

@@ -16,10 +16,11 @@ struct GroupProducts {
       PanelTile<Rows, Columns> by_row;
       PanelTile<Rows, Columns, ColumnTile> by_column;
     };
-    HRX_DEVICE void store_pair(int row, int index, const Chunk even, const Chunk odd) {
-      by_row.chunk(row, index) = even;
-      by_row.chunk(row + 1, index) = odd;
+    HRX_DEVICE void store_by_row(int row, int index, const Chunk (&pair)[2]) {
+      by_row.chunk(row, index) = pair[0];
+      by_row.chunk(row + 1, index) = pair[1];
     }
+    HRX_DEVICE void store_by_column(int, int, const Chunk (&)[2]) {}  // one copy serves both ways
   };
 
   static HRX_DEVICE void publish_tiles() { order_for_async_units(); }
@@ -30,15 +31,15 @@ struct GroupProducts {
     hold(sums);
   }
 
-  template <bool Adds, int Steps, class Tile>
+  template <int Steps, class Tile>
   static HRX_DEVICE void multiply_twice(Accumulator (&first_sums)[2], Accumulator (&second_sums)[2],
-                                        const Accumulator (&left)[Steps], const Tile& first,
-                                        const Tile& second, float (&peak)[kRowSlots]) {
+                                        const Accumulator&, const Accumulator (&left)[Steps],
+                                        const Tile& first, const Tile& second, float (&peak)[kRowSlots]) {
     Operand narrowed[Steps];
     open_batch(left, narrowed);
     HRX_UNROLL
     for (int step = 0; step < Steps; ++step) {
-      multiply_32(first_sums, Adds || step > 0, narrowed[step], part_of(first, 0, step * kTileSize));
+      multiply_32(first_sums, step > 0, narrowed[step], part_of(first, 0, step * kTileSize));
       multiply_32(second_sums, step > 0, narrowed[step], part_of(second, 0, step * kTileSize));
     }
     commit_products();
@@ -48,8 +49,9 @@ struct GroupProducts {
   }
 
   template <bool Adds, int Tiles, class Tile, class ColumnOf>
-  static HRX_DEVICE void multiply_lower(Accumulator (&sums)[Tiles], const Accumulator (&left)[Tiles],
-                                        const Tile& right, const ColumnOf& column_of) {
+  static HRX_DEVICE void multiply_lower(Accumulator (&sums)[Tiles], const Accumulator&,
+                                        const Accumulator (&left)[Tiles], const Tile& right,
+                                        const ColumnOf& column_of) {
     Operand narrowed[Tiles];
     open_batch(left, narrowed);
     HRX_UNROLL

@@ -14,6 +14,19 @@ HRX_DEVICE void barrier_across_roles() {
 #endif
 }
 
+// As barrier(), among the lanes of one wave.
+HRX_DEVICE void wave_barrier() {
+#if defined(__CUDACC__)
+  __syncwarp();
+#elif defined(HRX_SIMULATOR)
+  ballot(true);
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront", "local");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront", "local");
+#endif
+}
+
 // Keeps ptxas from putting later work before the stores above.
 HRX_DEVICE void issue_stores() {
 #if defined(__CUDACC__)

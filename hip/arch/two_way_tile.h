@@ -1,42 +1,29 @@
-// LDS that serves as a RowTile and as a ColumnTile of the same values.
+// The same rows in LDS twice, as a RowTile and as a ColumnTile. One can be filled while the other is read.
 #pragma once
 
 #include "arch/arch.h"
 
 namespace hrx {
 
-#if defined(__CUDACC__)
-
-// ldmatrix transposes as it reads, so one copy serves both ways.
-template <int Rows, int Columns>
-struct TwoWayTile {
-  union {
-    RowTile<Rows, Columns> by_row;
-    ColumnTile<Rows, Columns> by_column;
-  };
-
-  // Chunk `index` of the even row `row` and of the row after it.
-  HRX_DEVICE void store_pair(int row, int index, const Chunk even, const Chunk odd) {
-    by_row.chunk(row, index) = even;
-    by_row.chunk(row + 1, index) = odd;
-  }
-};
-
-#else
-
+// Each store takes chunk `index` of the even row `row` and of the row after it.
 template <int Rows, int Columns>
 struct TwoWayTile {
   RowTile<Rows, Columns> by_row;
   ColumnTile<Rows, Columns> by_column;
 
-  // Chunk `index` of the even row `row` and of the row after it.
-  HRX_DEVICE void store_pair(int row, int index, const Chunk even, const Chunk odd) {
-    store_whole(by_row.chunk(row, index), even);
-    store_whole(by_row.chunk(row + 1, index), odd);
-    by_column.store(row / 2, index, {even, odd});
+  HRX_DEVICE void store_by_row(int row, int index, const Chunk (&pair)[2]) {
+    store_whole(by_row.chunk(row, index), pair[0]);
+    store_whole(by_row.chunk(row + 1, index), pair[1]);
+  }
+
+  HRX_DEVICE void store_by_column(int row, int index, const Chunk (&pair)[2]) {
+    if constexpr (ColumnTile<Rows, Columns>::kRowsTogether == 2) {
+      by_column.store(row / 2, index, pair);
+    } else {
+      store_whole(by_column.chunk(row, index), pair[0]);
+      store_whole(by_column.chunk(row + 1, index), pair[1]);
+    }
   }
 };
-
-#endif
 
 }  // namespace hrx

@@ -24,6 +24,14 @@
 // chunk is then `precise`: (I + A)^-1, P, R and W go in as two float16 terms each.
 // When a column falls by more than 2^15 within a chunk, as a huge state does under strong decay, no one unit
 // serves both ends. The scan then takes that chunk token by token.
+//
+// With a decay for each key channel, d and D are vectors that multiply the directions, channel by channel,
+// and the factors that stand for them are 1. The solve then leaves the decayed directions for the scan. They
+// are not exact in float16, which has three consequences:
+//   a precise chunk writes along two terms, as does one with a channel that hardly decays, where no later
+//   key need ever erase what rounding wrote;
+//   a chunk of nearly parallel keys and a beta well over 1, where A's rounding compounds, goes token by
+//   token; so does a column that falls by 2^12, as a decayed direction has no unit of its own.
 #pragma once
 
 #include "arch/delta_products.h"
@@ -69,16 +77,17 @@ struct Triangles {
   }
 };
 
+enum SecondTerms : int { kOfNothing, kOfLastingKeys, kOfAll };
+
 struct alignas(kChunkBytes) ChunkFactors {
   float value_gain[kChunkTokens];   // a_i beta_i
-  float feedback[kChunkTokens];     // a_i^2 beta_i
   float recall_gain[kChunkTokens];  // a_i^2 beta_i d_i
   float query_gain[kChunkTokens];   // scale c_i
-  float gate[kChunkTokens];         // exp(g_i)
   float from_start[kChunkTokens];   // d_i
-  float to_end[kChunkTokens];       // D_last,i
+  float to_end[kChunkTokens];       // D_last,i; with a decay for each channel, the peak of D_last,i K_i
   float inverse_unit;               // what (I + A)^-1 was divided by
-  int precise;
+  SecondTerms second_terms;
+  int by_tokens;
 
   HRX_DEVICE float decay() const { return from_start[kChunkTokens - 1]; }
 };
@@ -91,6 +100,31 @@ struct ChunkRecord {
   ChunkFactors factors;
 };
 
+constexpr int kRecordBytes = (sizeof(ChunkRecord) + 127) / 128 * 128;  // whole cache lines
+
+// Follows the record, with a decay for each channel.
+template <int KeyDim>
+struct DecayedOperands {
+  using Matrix = Chunk[kChunkTokens][KeyDim / kChunkSize];
+  Matrix queries, keys;       // d_i Q_i and d_i K_i
+  Matrix lasting_keys;        // D_last,i K_i
+  Matrix lasting_remainders;  // their second float16 terms, if `second_terms` says so
+  float decay[KeyDim];        // d_last
+
+  static HRX_DEVICE DecayedOperands& after(ChunkRecord& record) {
+    return at<DecayedOperands>(reinterpret_cast<char*>(&record) + kRecordBytes);
+  }
+};
+
+// The share of one workgroup of the scan.
+struct ScanWork {
+  Sequence sequence;
+  int tokens, chunks;
+  int head, first_column;
+};
+
+HRX_DEVICE int team_member() { return thread_index() % kStagingThreads; }
+
 // Deals a chunk of rows of `Channels` to the staging threads: each takes one run of a few adjacent tokens.
 // With `Panels`, so many of these lie side by side.
 template <int Channels, int Panels = 1>
@@ -101,7 +135,7 @@ struct ChunkRows {
   using Fetch = RunFetch<Format, kTokens, 4, Panels, Channels>;
 
   static HRX_DEVICE int run_index(int panel = 0) { return panel * kLanes + thread_index() % kLanes; }
-  static HRX_DEVICE int first_token() { return thread_index() % kStagingThreads / kLanes * kTokens; }
+  static HRX_DEVICE int first_token() { return team_member() / kLanes * kTokens; }
 
   template <class Format>
   static HRX_DEVICE Fetch<Format> fetch(const Tensor<4>& tensor, const Sequence& sequence, int head,

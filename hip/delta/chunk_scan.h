@@ -1,13 +1,15 @@
 // Carries the state through a sequence's chunks; see chunk.h. A workgroup takes `columns` value columns of
 // one head. Its first waves hold the state and touch only LDS; each of `stages` teams feeds one LDS buffer.
 //
-// All waves tick together. A buffer is filled on one tick, worked on in the next, and drained and refilled in
-// the one after. With two buffers the state waves work on every tick, with one on every other.
+// All waves tick together, and the state waves work on every tick. With one buffer a chunk takes two ticks:
+// while one half of the buffer is worked on, the other is drained and refilled. With two buffers, which only
+// Hopper has room for, a chunk takes one.
 //
 // The scan may start while the solve is running. Only the stagers wait for it, before they read a record.
 #pragma once
 
 #include "arch/roles.h"
+#include "delta/chunk_staging.h"
 #include "delta/chunk_state.h"
 
 namespace hrx::delta {
@@ -27,7 +29,7 @@ class ChunkScan {
   static constexpr int kThreads = Config::threads;
 
   struct Shared {
-    StagedChunk<kKeyDim, kColumns> stages[kStages];
+    StagedChunk<kKeyDim, kColumns, Config::per_channel> stages[kStages];
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
@@ -42,10 +44,16 @@ class ChunkScan {
                            static_cast<int>(group % column_tiles * kColumns)};
     if (wave_index() < kStateWaves) {
       carry_state(p, work, shared);
+    } else if constexpr (Config::per_channel) {
+      with_format(
+          [&]<class Format>(Format) HRX_INLINE_LAMBDA {
+            feed<ChunkStager<Format, DecayedKeys<kKeyDim>, kColumns>>(reread(p), work, shared);
+          },
+          p.v);
     } else {
       const auto feed_as = [&]<class Format>(Format) HRX_INLINE_LAMBDA {
         if constexpr (Config::float32_keys || Format::dtype != DType::float32)
-          feed<Format>(reread(p), work, shared);
+          feed<ChunkStager<Format, InputKeys<Format, kKeyDim>, kColumns>>(reread(p), work, shared);
       };
       with_format(feed_as, p.q, p.k, p.v);
     }
@@ -55,37 +63,54 @@ class ChunkScan {
   static HRX_DEVICE void end_tick() { barrier_across_roles(); }
 
   static HRX_DEVICE void carry_state(const Params& p, const ScanWork& work, Shared& shared) {
-    ChunkState<kKeyDim, kColumns, Config::float32_keys> state;
+    ChunkState<Config> state;
     state.load(p.initial_state, work);
-    if (kStages == 2) end_tick();
+    end_tick();
     for (int chunk = 0; chunk < work.chunks; ++chunk) {
-      if (kStages == 1) end_tick();
-      state.advance(shared.stages[chunk & (kStages - 1)], Config::float32_keys && keys_have_two_terms(p));
+      state.advance(p, work, chunk, shared.stages[chunk & (kStages - 1)]);
       end_tick();
     }
     state.store(reread(p).final_state, work);
   }
 
-  template <class Format>
+  template <class Stager>
   static HRX_DEVICE void feed(const Params& p, const ScanWork& work, Shared& shared) {
     const int team = kStages == 1 ? 0 : (wave_index() - kStateWaves) / kTeamWaves;
     auto& staged = shared.stages[team];
-    ChunkStager<Format, kKeyDim, kColumns> stager(p, work);
-    stager.fetch_rows(team);
+    Stager stager(p, work);
+    stager.template fetch_rows<kBothHalves>(team);
     wait_for_previous_kernel();
-    stager.fetch_record(team, team + kStages);
-    if (team == 1) end_tick();
-    HRX_NO_UNROLL
-    for (int chunk = team; chunk < work.chunks; chunk += kStages) {
-      stager.put(staged);
-      stager.fetch_rows(chunk + kStages);
-      stager.fetch_record(chunk + kStages, chunk + 2 * kStages);
+    stager.template fetch_record<kBothHalves>(team, team + kStages);
+    if constexpr (kStages == 1) {
+      refill<kReading>(stager, 0, staged);
       end_tick();
-      end_tick();
-      stager.drain(chunk, staged);
+      HRX_NO_UNROLL
+      for (int chunk = 0; chunk < work.chunks; ++chunk) {
+        refill<kWriting>(stager, chunk, staged);
+        end_tick();
+        refill<kReading>(stager, chunk + 1, staged);
+        end_tick();
+        stager.drain(chunk, staged.values);
+      }
+    } else {
+      if (team == 1) end_tick();
+      HRX_NO_UNROLL
+      for (int chunk = team; chunk < work.chunks; chunk += kStages) {
+        refill<kBothHalves>(stager, chunk, staged);
+        end_tick();
+        end_tick();
+        stager.drain(chunk, staged.values);
+      }
+      // The team that does not have the last chunk sits out the tick in which it is worked on.
+      if (work.chunks % 2 == team) end_tick();
     }
-    // The team that does not have the last chunk sits out the tick in which it is worked on.
-    if (kStages == 2 && work.chunks % 2 == team) end_tick();
+  }
+
+  template <Half Part, class Stager, class Staged>
+  static HRX_DEVICE void refill(Stager& stager, int chunk, Staged& staged) {
+    stager.template put<Part>(staged);
+    stager.template fetch_rows<Part>(chunk + kStages);
+    stager.template fetch_record<Part>(chunk + kStages, chunk + 2 * kStages);
   }
 };
 

@@ -1,8 +1,9 @@
 // The part of a chunk that does not depend on the state; see chunk.h. A workgroup takes one chunk of one key
-// head. Its dot products serve all of that head's value heads, which then take a wave each.
+// head. Its dot products serve all of that head's value heads, which then take a wave each. With a
+// decay for each channel they depend on the value head, so a workgroup takes one of those.
 #pragma once
 
-#include "delta/chunk.h"
+#include "delta/chunk_decays.h"
 #include "delta/late_float.h"
 
 namespace hrx::delta {
@@ -11,10 +12,15 @@ template <class Config>
 class ChunkSolve {
   static constexpr int kKeyDim = Config::head_dim;
   static constexpr int kWaves = kStagingThreads / kWaveSize;
+  static constexpr bool kPerChannel = Config::per_channel;
   static_assert(Config::threads == kStagingThreads && Config::tokens == kChunkTokens &&
-                Config::record_bytes >= sizeof(ChunkRecord));
+                Config::record_bytes == kRecordBytes + kPerChannel * sizeof(DecayedOperands<kKeyDim>));
   // Past this sum of squares in a row of A, a chunk is precise. Unrelated keys give under 32 / dk.
   static constexpr float kStrongCoupling = 2;
+  // Parallel keys give 31 beta^2, if their directions are equally long.
+  static constexpr float kReflectingCoupling = 40;
+  // A channel that keeps more than this over a chunk would gather the rounding of over 90 tokens.
+  static constexpr float kLastingDecay = 0.7f;
 
   using Rows = ChunkRows<kKeyDim>;
   enum Side { kQueries, kKeys, kKeyRemainders };
@@ -36,25 +42,30 @@ class ChunkSolve {
     FloatTile<kChunkTokens, kChunkTokens> dots[2];
     RowLength lengths[2][kChunkTokens];
     alignas(kChunkBytes) float decays[kWaves][kChunkTokens];
+    FloatTile<kChunkTokens / 4, kPerChannel ? kKeyDim : 0> block_decays;
+    SecondTerms second_terms;
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     allow_next_kernel();
-    const u32 key_heads = p.k.extent[kHead];
-    const int slot = group_index() / key_heads, key_head = group_index() % key_heads;
+    const u32 heads = (kPerChannel ? p.v : p.k).extent[kHead];
+    const int slot = group_index() / heads, head = group_index() % heads;
+    const int key_head = kPerChannel ? key_head_of(p, head) : head;
     const Sequence sequence = ChunkSlots::owner(p.sequences, slot);
     const int first = (slot - ChunkSlots::first_of(p.sequences, sequence)) * kChunkTokens;
     const int end = chunked_tokens(p, sequence);
     if (first < 0 || first >= end) return;
 
-    const int members = p.v.extent[kHead] / key_heads;
+    const int members = p.v.extent[kHead] / heads;
+    const auto head_of = [&](int member) HRX_INLINE_LAMBDA {
+      return kPerChannel ? head : value_head_of(p, head, member);
+    };
     // Tokens past the end neither decay nor write.
     const auto load_gates = [&](int member) HRX_INLINE_LAMBDA -> Gates {
       if (member >= members || first + lane_index() >= end) return {};
-      const int token = sequence.first_token + first + lane_index(),
-                head = value_head_of(p, key_head, member);
-      return {LateFloat::load(p.g, sequence.batch, token, head),
-              LateFloat::load(p.beta, sequence.batch, token, head)};
+      const int token = sequence.first_token + first + lane_index();
+      return {kPerChannel ? LateFloat{} : LateFloat::load(p.g, sequence.batch, token, head_of(member)),
+              LateFloat::load(p.beta, sequence.batch, token, head_of(member))};
     };
 
     Gates gates = load_gates(wave_index());
@@ -68,24 +79,56 @@ class ChunkSolve {
       keys.take_all(runs[kKeys]);
     };
     with_format(load_rows, p.q, p.k);
-    stage(runs[kQueries], kQueries, false, shared);
-    stage(runs[kKeys], kKeys, keys_have_two_terms(p), shared);
-    barrier();
-    multiply_keys(keys_have_two_terms(p), shared);
+    if constexpr (kPerChannel) {
+      Run log_decays[Rows::kTokens] = {};
+      const auto load_decays = [&](auto format) HRX_INLINE_LAMBDA {
+        auto rows = Rows::template fetch<decltype(format)>(p.g, sequence, head);
+        rows.start(first + Rows::first_token(), end);
+        rows.take_all(log_decays);
+      };
+      with_format(load_decays, p.g);
+      solve_one_head(reread(p), runs, log_decays, gates.beta, shared,
+                     at<ChunkRecord>(locate(p.records, slot, head)));
+    } else {
+      stage(runs[kQueries], kQueries, false, shared);
+      stage(runs[kKeys], kKeys, keys_have_two_terms(p), shared);
+      barrier();
+      multiply_keys(keys_have_two_terms(p), shared);
 
-    for (int member = wave_index(); member - wave_index() < members; member += kWaves) {
-      shared.decays[wave_index()][lane_index()] = exp_fast(gates.g.value());
-      barrier();
-      ChunkRecord& record =
-          at<ChunkRecord>(locate(p.records, slot, value_head_of(p, key_head, lesser(member, members - 1))));
-      const bool precise = member < members && couple(p, gates.beta.value(), shared, record);
-      barrier();
-      if (member < members) invert(shared, precise, record);
-      gates = load_gates(member + kWaves);
+      for (int member = wave_index(); member - wave_index() < members; member += kWaves) {
+        shared.decays[wave_index()][lane_index()] = exp_fast(gates.g.value());
+        barrier();
+        ChunkRecord& record = at<ChunkRecord>(locate(p.records, slot, head_of(lesser(member, members - 1))));
+        const bool precise = member < members && couple(p, gates.beta.value(), shared, record);
+        barrier();
+        if (member < members) invert(shared, precise ? kOfAll : kOfNothing, record);
+        gates = load_gates(member + kWaves);
+      }
     }
   }
 
  private:
+  static HRX_DEVICE void solve_one_head(const Params& p, Run (&runs)[2][Rows::kTokens],
+                                        Run (&log_decays)[Rows::kTokens], const LateFloat& beta,
+                                        Shared& shared, ChunkRecord& record) {
+    stage(runs[kQueries], kQueries, false, shared);
+    stage(runs[kKeys], kKeys, false, shared);
+    barrier();
+    DecayedRows<kKeyDim> decayed;
+    decayed.multiply(runs[kQueries], runs[kKeys], log_decays, shared.directions, shared.dots,
+                     shared.block_decays);
+    decayed.store(record);
+    barrier();
+    if (wave_index() == 0) {
+      const bool precise = couple(p, beta.value(), shared, record);
+      const bool lasts = decayed.any_decay_over(kLastingDecay);
+      if (lane_index() == 0) shared.second_terms = precise ? kOfAll : lasts ? kOfLastingKeys : kOfNothing;
+    }
+    barrier();
+    if (shared.second_terms != kOfNothing) decayed.store_second_terms(record);
+    if (wave_index() == 0) invert(shared, shared.second_terms, record);
+  }
+
   static HRX_DEVICE void stage(Run (&runs)[Rows::kTokens], Side side, bool two_terms, Shared& shared) {
     HRX_UNROLL
     for (int i = 0; i < Rows::kTokens; ++i) {
@@ -158,7 +201,7 @@ class ChunkSolve {
       scores[j] = j <= i ? score : 0;
       store_whole(shared.coupling[wave][j][i], coupling);
       strength = fused(coupling, coupling, strength);
-      const float gate = shared.decays[wave][j];
+      const float gate = kPerChannel ? 1 : shared.decays[wave][j];
       decay *= j <= i ? gate : 1;
       to_end *= j <= i ? 1 : gate;
     }
@@ -168,17 +211,20 @@ class ChunkSolve {
     record.query_scale[i] = query.squares == 0 ? 0 : query.unit.inverse;
     record.key_scale[i] = key.squares == 0 ? 0 : key.unit.inverse;
     record.factors.value_gain[i] = value_gain;
-    record.factors.feedback[i] = feedback;
-    record.factors.gate[i] = shared.decays[wave][i];
     record.factors.recall_gain[i] = feedback * decay;
     record.factors.query_gain[i] = p.scale * gain_of(p, query);
     record.factors.from_start[i] = decay;
-    record.factors.to_end[i] = to_end;
+    if constexpr (kPerChannel) {
+      const bool reflects = wave_any(strength > kReflectingCoupling);
+      if (i == 0) record.factors.by_tokens = reflects;
+    } else {
+      record.factors.to_end[i] = to_end;
+    }
     return precise;
   }
 
   // Lane i finds row i of (I + A)^-1 by substitution, in float32.
-  static HRX_DEVICE void invert(const Shared& shared, bool precise, ChunkRecord& record) {
+  static HRX_DEVICE void invert(const Shared& shared, SecondTerms second_terms, ChunkRecord& record) {
     const int i = pinned(lane_index());
     float row[kChunkTokens], peak = 0;
     HRX_UNROLL
@@ -192,10 +238,10 @@ class ChunkSolve {
       if (j % 2 == 0) schedule_boundary();
     }
     const Unit unit = Unit::fitting<1>(lanes_max<kWaveSize>(peak));
-    store_row(kInverse, row, unit.inverse, precise, record);
+    store_row(kInverse, row, unit.inverse, second_terms == kOfAll, record);
     if (i == 0) {
       record.factors.inverse_unit = unit.size;
-      record.factors.precise = precise;
+      record.factors.second_terms = second_terms;
     }
   }
 

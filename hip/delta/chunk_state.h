@@ -1,29 +1,51 @@
 // Sixteen value columns of a state, in one wave's accumulators, and their step through a chunk; see chunk.h.
-//
-// Everything is held transposed, a value column to a row. Each product's result is then the left operand of
-// the next, and a column's power-of-two unit is a row's.
 #pragma once
 
-#include "delta/chunk_staging.h"
+#include "delta/chunk_by_tokens.h"
+#include "delta/chunk_keys.h"
 
 namespace hrx::delta {
 
-// Without `Float32Keys`, `two_key_terms` is never set.
-template <int KeyDim, int Columns, bool Float32Keys>
+template <class Config>
 class ChunkState {
-  static constexpr int kKeyTiles = KeyDim / kTileSize;
+  static constexpr int kKeyDim = Config::head_dim, kKeyTiles = kKeyDim / kTileSize;
+  static constexpr bool kPerChannel = Config::per_channel;
   static constexpr int kPeakBits = 7;
-  static constexpr float kSteepFall = 0x1p-15f;
-  static_assert(KeyDim % Columns == 0);
-  using Staged = StagedChunk<KeyDim, Columns>;
-  using TokenTiles = Accumulator[kTokenTiles];
-  using PerRow = float[kRowSlots];
+  static constexpr float kSteepFall = kPerChannel ? 0x1p-12f : 0x1p-15f;
+  static_assert(kKeyDim % Config::columns == 0);
+  using Staged = StagedChunk<kKeyDim, Config::columns, kPerChannel>;
 
  public:
   HRX_DEVICE void load(const Tensor<4>& states, const ScanWork& work) {
     if (states.data) {
       for_each_stored(states, work, [](float& memory, float& held, int) HRX_INLINE_LAMBDA { held = memory; });
     }
+    choose_units();
+    settle(zeros_.value);
+  }
+
+  HRX_DEVICE void store(const Tensor<4>& states, const ScanWork& work) {
+    for_each_stored(states, work, [&](float& memory, float& held, int slot) HRX_INLINE_LAMBDA {
+      memory = held * unit_[slot];
+    });
+  }
+
+  // Replaces the chunk's values by its outputs. With one buffer, it ends a tick between its halves.
+  HRX_DEVICE void advance(const DeltaParams& p, const ScanWork& work, int chunk, Staged& staged) {
+    const bool float32_keys = Config::float32_keys && keys_have_two_terms(p);
+    // Pinned, so that gfx11 does not hold a copy of the state for each side.
+    const bool steep = wave_uniform(pinned(advance_unless_steep(staged, float32_keys)));
+    if (HRX_RARELY(steep)) {
+      HRX_SIDE_PATH("steep");
+      scale_rows(state_, unit_);
+      advance_by_tokens(p, work, chunk, state_, staged.values);
+      choose_units();
+    }
+  }
+
+ private:
+  // For a state that is in none.
+  HRX_DEVICE void choose_units() {
     PerRow peak, inverse;
     find_row_peaks(state_, peak);
     HRX_UNROLL
@@ -35,48 +57,10 @@ class ChunkState {
     scale_rows(state_, inverse);
   }
 
-  HRX_DEVICE void store(const Tensor<4>& states, const ScanWork& work) {
-    for_each_stored(states, work, [&](float& memory, float& held, int slot) HRX_INLINE_LAMBDA {
-      memory = held * unit_[slot];
-    });
-  }
-
-  // Replaces the chunk's values by its outputs.
-  HRX_DEVICE void advance(Staged& chunk, bool two_key_terms) {
-    // Pinned, so that gfx11 does not hold a copy of the state for each side.
-    const bool steep = wave_uniform(pinned(advance_unless_steep(chunk, two_key_terms)));
-    if (HRX_RARELY(steep)) {
-      HRX_SIDE_PATH("steep");
-      advance_by_tokens(chunk, two_key_terms);
-    }
-  }
-
- private:
-  // Among the workgroup's columns.
-  static HRX_DEVICE int column(int slot) {
-    return wave_index() * kTileSize + accumulator_row(lane_index(), slot);
-  }
-
-  template <int Tiles>
-  static HRX_DEVICE float& element(Accumulator (&tiles)[Tiles], int index) {
-    return tiles[index / Accumulator::kElements].value[index % Accumulator::kElements];
-  }
-
-  // Calls `visit(element, its index in this lane, its position along the row, its row slot)`.
-  template <int Tiles, class Visit>
-  static HRX_DEVICE void for_each_element(Accumulator (&tiles)[Tiles], const Visit& visit) {
-    HRX_UNROLL
-    for (int index = 0; index < Tiles * Accumulator::kElements; ++index) {
-      const int tile = index / Accumulator::kElements, e = index % Accumulator::kElements;
-      visit(element(tiles, index), index, tile * kTileSize + accumulator_column(lane_index(), e),
-            row_slot(e));
-    }
-  }
-
   template <class Visit>
   HRX_DEVICE void for_each_stored(const Tensor<4>& states, const ScanWork& work, const Visit& visit) {
     const int first_key = accumulator_column(pinned(lane_index()), 0);
-    const int first_value = work.first_column + column(0);
+    const int first_value = work.first_column + value_column(0);
     char* first = locate(states, work.sequence.state_slot, work.head, first_key, first_value);
     const auto walk = [&](i64 key_stride_bytes, i64 value_stride_bytes, int keys,
                           int values) HRX_INLINE_LAMBDA {
@@ -92,19 +76,14 @@ class ChunkState {
     };
     // For the usual, square and packed state, every offset is a constant.
     const i64* stride_bytes = states.stride_bytes;
-    if (HRX_RARELY(states.extent[kStateKey] != KeyDim || states.extent[kStateValue] != KeyDim ||
-                   stride_bytes[kStateKey] != KeyDim * sizeof(float) ||
+    if (HRX_RARELY(states.extent[kStateKey] != kKeyDim || states.extent[kStateValue] != kKeyDim ||
+                   stride_bytes[kStateKey] != kKeyDim * sizeof(float) ||
                    stride_bytes[kStateValue] != sizeof(float))) {
       walk(stride_bytes[kStateKey], stride_bytes[kStateValue], states.extent[kStateKey] - first_key,
            states.extent[kStateValue] - first_value);
     } else {
-      walk(KeyDim * sizeof(float), sizeof(float), KeyDim, KeyDim);
+      walk(kKeyDim * sizeof(float), sizeof(float), kKeyDim, kKeyDim);
     }
-  }
-
-  template <int Tiles>
-  static HRX_DEVICE void scale_rows(Accumulator (&tiles)[Tiles], const PerRow& factor) {
-    for_each_element(tiles, [&](float& x, int, int, int slot) HRX_INLINE_LAMBDA { x *= factor[slot]; });
   }
 
   static HRX_DEVICE void keep_remainders(TokenTiles& tiles) {
@@ -112,35 +91,32 @@ class ChunkState {
   }
 
   // K S and Q S, in the state's unit, and each column's largest magnitude, in none.
-  template <class Products>
-  HRX_DEVICE void read_state(const Staged& chunk, bool two_key_terms, TokenTiles& by_keys,
+  HRX_DEVICE void read_state(const Staged& chunk, bool float32_keys, TokenTiles& by_keys,
                              TokenTiles& by_queries, PerRow& peak) {
-    if constexpr (Float32Keys) {
-      by_keys[0] = by_keys[1] = {};
-      if (two_key_terms) {
-        HRX_SIDE_PATH("float32 keys");
-        WaveProducts::multiply(by_keys, state_, chunk.key_remainders.by_row);
-      }
+    GroupProducts::multiply_twice(by_keys, by_queries, zeros_, state_, chunk.keys.by_row, chunk.queries,
+                                  peak);
+    if (float32_keys) {
+      HRX_SIDE_PATH("second terms of keys");
+      settle_all(state_);  // narrowed again, which is better than held
+      WaveProducts::multiply(by_keys, state_, chunk.key_remainders.by_row);
     }
-    Products::template multiply_twice<Float32Keys>(by_keys, by_queries, state_, chunk.keys.by_row,
-                                                   chunk.queries, peak);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) peak[slot] *= unit_[slot];
   }
 
   // Leaves one batch running.
   template <bool Adds>
-  static HRX_DEVICE void multiply_triangle(TokenTiles& sums, const TokenTiles& input,
-                                           const Triangles::Tile& tile, Triangle which) {
-    GroupProducts::multiply_lower<Adds>(sums, input, tile, [&](int j) HRX_INLINE_LAMBDA {
+  HRX_DEVICE void multiply_triangle(TokenTiles& sums, const TokenTiles& input, const Triangles::Tile& tile,
+                                    Triangle which) {
+    GroupProducts::multiply_lower<Adds>(sums, zeros_, input, tile, [&](int j) HRX_INLINE_LAMBDA {
       return Triangles::tile_column(which, j * kTileSize);
     });
   }
 
   // What the second float16 terms of both factors add to a product.
   template <bool Adds>
-  static HRX_DEVICE void multiply_second_terms(TokenTiles& sums, const TokenTiles& input, const Staged& chunk,
-                                               Triangle which) {
+  HRX_DEVICE void multiply_second_terms(TokenTiles& sums, const TokenTiles& input, const Staged& chunk,
+                                        Triangle which) {
     TokenTiles remainders = {input[0], input[1]};
     keep_remainders(remainders);
     multiply_triangle<Adds>(sums, remainders, chunk.high, which);
@@ -151,43 +127,59 @@ class ChunkState {
   // a beta v
   static HRX_DEVICE void load_gained_values(Staged& chunk, TokenTiles& values) {
     for_each_element(values, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      x = chunk.factors.value_gain[token] * load_whole(chunk.values.at(token, column(slot)));
-    });
-  }
-
-  static HRX_DEVICE void store_outputs(Staged& chunk, TokenTiles& outputs) {
-    for_each_element(outputs, [&](float x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      store_whole(chunk.values.at(token, column(slot)), x);
+      x = chunk.factors.value_gain[token] * load_whole(chunk.values.at(token, value_column(slot)));
     });
   }
 
   // Whether, in some column, all that outlasts the chunk is too small for the unit of R.
-  static HRX_DEVICE bool falls_steeply(const ChunkFactors& factors, TokenTiles& residual,
-                                       const Unit (&unit)[kRowSlots], const PerRow& residual_peak,
-                                       const PerRow& state_peak) {
-    PerRow lasting_peak = {};
-    for_each_element(residual, [&](float x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      lasting_peak[slot] = raised_to_cover(lasting_peak[slot], x * factors.to_end[token]);
-    });
-    bool steep = false;
-    HRX_UNROLL
-    for (int slot = 0; slot < kRowSlots; ++slot) {
-      const float lasting =
-          max_number(row_max(lasting_peak[slot]) * unit[slot].size, state_peak[slot] * factors.decay());
-      steep |= lasting < residual_peak[slot] * kSteepFall;
+  HRX_DEVICE bool falls_steeply(const Staged& chunk, TokenTiles& residual, const PerRow& residual_peak,
+                                const PerRow& state_peak) {
+    const ChunkFactors& factors = chunk.factors;
+    PerRow lasting = {};
+    const auto add_writes_from = [&](int first_index) HRX_INLINE_LAMBDA {
+      for_each_element(residual, [&](float x, int index, int token, int slot) HRX_INLINE_LAMBDA {
+        if (index >= first_index) lasting[slot] = raised_to_cover(lasting[slot], x * factors.to_end[token]);
+      });
+    };
+    const auto falls_short = [&](float state_decay) HRX_INLINE_LAMBDA {
+      bool steep = false;
+      HRX_UNROLL
+      for (int slot = 0; slot < kRowSlots; ++slot) {
+        const float peak =
+            kPerChannel ? max_number(residual_peak[slot], state_peak[slot]) : residual_peak[slot];
+        steep |= max_number(row_max(lasting[slot]), state_peak[slot] * state_decay) < peak * kSteepFall;
+      }
+      return wave_any(steep);
+    };
+    const float state_decay = kPerChannel ? 0 : factors.decay();
+    // The last few writes nearly always settle it. Among Hopper's products, a branch would cost more.
+    if constexpr (Config::stages == 1) {
+      add_writes_from(kTokenTiles * Accumulator::kElements - 2 * kRowSlots);
+      if (!HRX_RARELY(falls_short(state_decay))) return false;
+      HRX_SIDE_PATH("steep");
     }
-    return wave_any(steep);
+    add_writes_from(0);
+    if constexpr (kPerChannel) {
+      for_each_element_by_tile(state_, [&](float x, int, int key, int slot) HRX_INLINE_LAMBDA {
+        lasting[slot] = raised_to_cover(lasting[slot], x * chunk.channel_decay[key] * unit_[slot]);
+      });
+    }
+    return falls_short(state_decay);
   }
 
   // Returns whether the chunk is steep in this wave's columns. It then runs on with no decay, writes or
   // outputs, because the other waves may need it for their products.
-  HRX_DEVICE bool advance_unless_steep(Staged& chunk, bool two_key_terms) {
+  HRX_DEVICE bool advance_unless_steep(Staged& chunk, bool float32_keys) {
     const ChunkFactors& factors = chunk.factors;
     TokenTiles by_keys, residual, output;
     PerRow state_peak, residual_peak, inverse, write_unit, write_bound, write_factor;
     Unit residual_unit[kRowSlots];
-    load_gained_values(chunk, residual);
-    read_state<GroupProducts>(chunk, two_key_terms, by_keys, output, state_peak);
+    if constexpr (Config::stages == 2) load_gained_values(chunk, residual);
+    read_state(chunk, float32_keys, by_keys, output, state_peak);
+    if constexpr (Config::stages == 1) {
+      barrier_across_roles();
+      load_gained_values(chunk, residual);
+    }
     for_each_element(residual, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
       x = fused(-factors.recall_gain[token] * element(by_keys, index), unit_[slot], x);
     });
@@ -197,13 +189,15 @@ class ChunkState {
       residual_unit[slot] = Unit::fitting<kPeakBits>(residual_peak[slot]);
       inverse[slot] = residual_unit[slot].inverse;
     }
-    scale_rows(residual, inverse);
-    TokenTiles writes, from_writes, lasting_writes;
-    multiply_triangle<false>(writes, residual, chunk.high, kInverse);
+    TokenTiles writes, from_writes, lasting_writes, narrowed = {residual[0], residual[1]};
+    scale_rows(narrowed, inverse);
+    multiply_triangle<false>(writes, narrowed, chunk.high, kInverse);
 
-    for_each_element(output, [&](float& x, int, int token, int slot)
-                                 HRX_INLINE_LAMBDA { x = x * factors.from_start[token] * unit_[slot]; });
-    const bool steep = falls_steeply(factors, residual, residual_unit, residual_peak, state_peak);
+    for_each_element(output, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
+      x = (kPerChannel ? x : x * factors.from_start[token]) * unit_[slot];
+    });
+    const bool steep =
+        falls_steeply(chunk, residual, residual_peak, state_peak) || (kPerChannel && factors.by_tokens);
     const float inverse_unit = factors.inverse_unit * (steep ? 0 : 1);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
@@ -211,7 +205,7 @@ class ChunkState {
       // Makes the state's next unit at least 2^7 of the writes', so that they are under 2^8 in it.
       write_bound[slot] = lesser(write_unit[slot] * 0x1p14f, kFloatMax);
     }
-    decay_state(max_number(factors.decay(), steep ? 1 : 0), state_peak, write_bound, write_factor);
+    decay_state(chunk, steep, state_peak, write_bound, write_factor);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) write_factor[slot] *= write_unit[slot];
 
@@ -220,16 +214,23 @@ class ChunkState {
         x = fused(element(from_writes, index), write_unit[slot], x);
       });
     };
-    const bool precise = wave_uniform(factors.precise);
+    const int second_terms = wave_uniform(static_cast<int>(factors.second_terms));
+    const bool precise = second_terms == kOfAll;
     GroupProducts::finish<0>(writes);
+    settle_all(writes);
+    settle_all(output);
     if (HRX_RARELY(precise)) {
       HRX_SIDE_PATH("precise");
+      settle_all(residual);  // so that the plain way only narrows it
+      scale_rows(residual, inverse);
       multiply_second_terms<true>(writes, residual, chunk, kInverse);
       multiply_second_terms<false>(from_writes, writes, chunk, kScores);
       add_writes();
     }
+    settle_all(writes);
+    settle_all(output);
     for_each_element(lasting_writes, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
-      x = element(writes, index) * write_factor[slot] * factors.to_end[token];
+      x = element(writes, index) * write_factor[slot] * (kPerChannel ? 1 : factors.to_end[token]);
     });
     multiply_triangle<false>(from_writes, writes, chunk.high, kScores);
     GroupProducts::multiply_columns(state_, lasting_writes, chunk.keys);
@@ -237,12 +238,12 @@ class ChunkState {
     add_writes();
     for_each_element(
         output, [&](float& x, int, int token, int) HRX_INLINE_LAMBDA { x *= factors.query_gain[token]; });
-    if (!steep) store_outputs(chunk, output);
+    if (!steep) store_columns(chunk.values, output);
     GroupProducts::finish<0>(state_);
 
     // By each wave alone: a branch around a group's product into the state makes ptxas serialise them all.
-    if (two_key_terms) {
-      HRX_SIDE_PATH("float32 keys");
+    if (kPerChannel ? HRX_RARELY(second_terms != kOfNothing) : float32_keys) {
+      HRX_SIDE_PATH("second terms of keys");
       WaveProducts::multiply_columns(state_, lasting_writes, chunk.key_remainders);
     }
     if (HRX_RARELY(precise)) {
@@ -253,45 +254,11 @@ class ChunkState {
     return steep;
   }
 
-  // The plain recurrence, with a new unit for each token. It has no branch that lanes take apart, which would
-  // cost gfx11 a second copy of the state.
-  HRX_DEVICE void advance_by_tokens(Staged& chunk, bool two_key_terms) {
-    const ChunkFactors& factors = chunk.factors;
-    TokenTiles values, by_keys, by_queries;  // each value gives way to its output
-    PerRow state_peak;
-    load_gained_values(chunk, values);
-    HRX_NO_UNROLL
-    for (int now = 0;; ++now) {
-      read_state<WaveProducts>(chunk, two_key_terms, by_keys, by_queries, state_peak);
-      HRX_SIDE_PATH("steep");
-      const float query_gain = factors.query_gain[greater(now - 1, 0)];
-      for_each_element(values, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
-        const float output = query_gain * element(by_queries, index) * unit_[slot];
-        x = token == now - 1 ? output : x;
-      });
-      if (now == kChunkTokens) break;
-
-      const float gate = factors.gate[now], recall_gain = factors.feedback[now] * gate;
-      TokenTiles writes;
-      for_each_element(writes, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
-        const float write =
-            fused(-recall_gain * element(by_keys, index), unit_[slot], element(values, index));
-        x = token == now ? write : 0;
-      });
-      PerRow write_peak, inverse;
-      find_row_peaks(writes, write_peak);
-      decay_state(gate, state_peak, write_peak, inverse);
-      scale_rows(writes, inverse);
-      WaveProducts::multiply_columns(state_, writes, chunk.keys);
-      if (two_key_terms) WaveProducts::multiply_columns(state_, writes, chunk.key_remainders);
-    }
-    store_outputs(chunk, values);
-  }
-
   // Also moves to a unit in which the state and `write_peak` are under 2^8. Adding 32 writes of that size,
   // along directions under 2, leaves the state under 2^15.
-  HRX_DEVICE void decay_state(float decay, const PerRow& state_peak, const PerRow& write_peak,
-                              PerRow& inverse_unit) {
+  HRX_DEVICE void decay_state(const Staged& chunk, bool steep, const PerRow& state_peak,
+                              const PerRow& write_peak, PerRow& inverse_unit) {
+    const float decay = kPerChannel ? 1 : max_number(chunk.factors.decay(), steep ? 1 : 0);
     PerRow factor;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
@@ -301,11 +268,18 @@ class ChunkState {
       unit_[slot] = unit.size;
       inverse_unit[slot] = unit.inverse;
     }
-    scale_rows(state_, factor);
+    if constexpr (kPerChannel) {
+      for_each_element_by_tile(state_, [&](float& x, int, int key, int slot) HRX_INLINE_LAMBDA {
+        x *= fused(chunk.channel_decay[key], steep ? 0 : factor[slot], steep ? factor[slot] : 0);
+      });
+    } else {
+      scale_rows(state_, factor);
+    }
   }
 
   Accumulator state_[kKeyTiles] = {};
   PerRow unit_;
+  Accumulator zeros_ = {};  // gfx11 would otherwise clear eight registers for each new sum
 };
 
 }  // namespace hrx::delta

@@ -66,6 +66,14 @@ struct StepParams {
   Tensor<1> q, k, v, g, beta, out;  // [batch]
 };
 
+struct ServerStepParams {
+  StepParams step;           // its first axes count tokens, and it has no `out`
+  Tensor<1> cu_seqlens;      // [sequence + 1]; without it, each token is a sequence
+  Tensor<3> out, norm_gate;  // [token, value head, channel]
+  NormFormula norm;
+  int min_chunked_tokens;  // a sequence with as many is left to the chunked kernels
+};
+
 struct ConvParams {
   Tensor<3> x, out;                      // [batch, token, channel]
   Tensor<2> weight;                      // [channel, tap], the oldest input's tap first

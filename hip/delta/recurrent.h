@@ -1,6 +1,7 @@
 // The delta rule token by token, all in float32: decode, snapshots, and whatever is not chunked.
 #pragma once
 
+#include "delta/decays.h"
 #include "delta/recurrent_state.h"
 #include "delta/row_norm.h"
 #include "delta/sequences.h"
@@ -140,17 +141,7 @@ class Recurrent {
   HRX_DEVICE void stage_decay(const Params& p, int token, float* staged) const {
     const char* row = token_row(p.g, token, head_);
     for (int piece = 0; piece < kKeyPieces && piece_channel(piece) < kKeyDim; ++piece) {
-      Run run;
-      if (p.g.extent[kChannel] == 1) {
-        const float g = load_float(row, p.g.dtype);
-        HRX_UNROLL
-        for (float& x : run.value) x = g;
-      } else {
-        run = load_run(p.g, row, piece_channel(piece));
-      }
-      HRX_UNROLL
-      for (float& x : run.value) x = exp_fast(x);
-      store_aligned_floats(staged + piece_channel(piece), run);
+      store_aligned_floats(staged + piece_channel(piece), load_decays(p.g, row, piece_channel(piece)));
     }
   }
 

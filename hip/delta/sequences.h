@@ -14,8 +14,12 @@ struct Sequence {
   HRX_DEVICE bool skipped() const { return state_slot < 0; }
 };
 
+HRX_DEVICE int packed_boundary(const Tensor<1>& cu_seqlens, int tokens, int index) {
+  return static_cast<int>(clamp<i64>(load_integer(cu_seqlens, index), 0, tokens));
+}
+
 HRX_DEVICE int packed_boundary(const Sequences& all, int index) {
-  return static_cast<int>(clamp<i64>(load_integer(all.cu_seqlens, index), 0, all.tokens));
+  return packed_boundary(all.cu_seqlens, all.tokens, index);
 }
 
 HRX_DEVICE int state_slot_of(const Tensor<1>& state_indices, int slots, int index) {

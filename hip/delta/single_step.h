@@ -14,6 +14,7 @@ namespace hrx::delta {
 
 template <class Config>
 class SingleStep {
+ protected:
   static constexpr int kStateWaves = Config::threads / kWaveSize - 1;
   static constexpr int kBands = 8;  // as in decode, for its bits
   static constexpr int kBandLanes = kStateWaves * kWaveSize / kBands;
@@ -29,7 +30,7 @@ class SingleStep {
   };
 
   struct Work {
-    u32 batch, head, first_column;
+    u32 sequence, head, first_column;
     int slot;  // negative for a sequence that is skipped
   };
 
@@ -45,10 +46,7 @@ class SingleStep {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    const u32 group = group_index(), index = group / (kWidth / kColumns);
-    const u32 batch = quotient(index, p.per_value_heads);
-    const Work work = {batch, index - batch * p.value_heads, group % (kWidth / kColumns) * kColumns,
-                       state_slot_of(p.state_indices, p.initial_state.extent[0], batch)};
+    const Work work = find_work(p);
     if (wave_index() == kStateWaves) {
       serve_token(p, work, shared);
     } else if (work.slot >= 0) {
@@ -56,15 +54,26 @@ class SingleStep {
     }
   }
 
- private:
-  static HRX_DEVICE void carry_state(const Params& p, const Work& work, Shared& shared) {
-    State state(work.first_column);
-    state.load_packed(matrix_of(p.initial_state, work));
+ protected:
+  static HRX_DEVICE Work find_work(const Params& p) {
+    const u32 group = group_index(), index = group / (kWidth / kColumns);
+    const u32 sequence = quotient(index, p.per_value_heads);
+    return {sequence, index - sequence * p.value_heads, group % (kWidth / kColumns) * kColumns,
+            state_slot_of(p.state_indices, p.initial_state.extent[0], sequence)};
+  }
+
+  static HRX_DEVICE void update(State& state, Shared& shared) {
     barrier_across_roles();
     const float decay = shared.decay;
     state.update(
         shared.rows, [&](int) HRX_INLINE_LAMBDA { return decay; }, shared.v[State::lane_in_band()],
         shared.beta, shared.recalled);
+  }
+
+  static HRX_DEVICE void carry_state(const Params& p, const Work& work, Shared& shared) {
+    State state(work.first_column);
+    state.load_packed(matrix_of(p.initial_state, work));
+    update(state, shared);
     // Storing first ends the kernel sooner, but takes more registers.
     if constexpr (Config::stores_first) {
       state.store_packed(matrix_of(p.final_state, work));
@@ -75,18 +84,37 @@ class SingleStep {
     if constexpr (!Config::stores_first) state.store_packed(matrix_of(p.final_state, work));
   }
 
-  // Half of the wave takes q and the other half k.
   static HRX_DEVICE void serve_token(const Params& p, const Work& work, Shared& shared) {
+    stage_token(p, work, work.sequence, shared);
+    Halves output = {};
+    if (work.slot >= 0) {
+      wait_for_outputs();
+      output = sum_outputs(shared);
+    }
+    if (kBandLanes == kWaveSize || lane_index() < kBandLanes)
+      at<Halves>(locate(p.out, work.sequence) + value_offset_bytes(work)) = output;
+  }
+
+  static HRX_DEVICE void wait_for_outputs() {
+    barrier_across_roles();  // the token is staged
+    barrier_across_roles();  // the one within the update
+    barrier_across_roles();  // the outputs are ready
+  }
+
+  static HRX_DEVICE u32 value_offset_bytes(const Work& work) {
+    return (work.head * kWidth + work.first_column + State::lane_in_band() * kLaneColumns) * sizeof(u16);
+  }
+
+  // Half of the wave takes q and the other half k.
+  static HRX_DEVICE void stage_token(const Params& p, const Work& work, u32 token, Shared& shared) {
     const u32 turn = quotient(work.head, p.per_adjacent_heads);
     const u32 key_head = turn - quotient(turn, p.per_key_heads) * p.key_heads;
     const u32 key_offset_bytes = (key_head * kWidth + piece_channel(0)) * sizeof(u16);
-    const u32 value_offset_bytes =
-        (work.head * kWidth + work.first_column + State::lane_in_band() * kLaneColumns) * sizeof(u16);
     const bool is_key = lane_index() >= kRowLanes;
-    const char *q = locate(p.q, work.batch), *k = locate(p.k, work.batch);
+    const char *q = locate(p.q, token), *k = locate(p.k, token);
     const Chunk row = at<Chunk>((is_key ? k : q) + key_offset_bytes);
-    const Halves values = at<Halves>(locate(p.v, work.batch) + value_offset_bytes);
-    const LateFloat g = load_gate(p.g, work), beta = load_gate(p.beta, work);
+    const Halves values = at<Halves>(locate(p.v, token) + value_offset_bytes(work));
+    const LateFloat g = load_gate(p.g, token, work), beta = load_gate(p.beta, token, work);
 
     const Run run = widen(row, kType);
     const RowLength length = measure_row<kRowLanes>(1, [&](int) HRX_INLINE_LAMBDA { return run; });
@@ -98,24 +126,14 @@ class SingleStep {
     for (int c = 0; c < kLaneColumns; ++c) shared.v[lane_index()].value[c] = widen(values.bits[c], kType);
     const float gate = is_key ? beta.value() : exp_fast(g.value());
     if (lane_index() % kRowLanes == 0) (is_key ? shared.beta : shared.decay) = gate;
-
-    Halves output = {};
-    if (work.slot >= 0) {
-      barrier_across_roles();  // the token is staged
-      barrier_across_roles();  // the one within the update
-      barrier_across_roles();  // the outputs are ready
-      output = sum_outputs(shared);
-    }
-    if (kBandLanes == kWaveSize || lane_index() < kBandLanes)
-      at<Halves>(locate(p.out, work.batch) + value_offset_bytes) = output;
   }
 
   static HRX_DEVICE u32 quotient(u32 dividend, u32 reciprocal) {
     return static_cast<u32>(u64{dividend << (32 - kReciprocalBits)} * reciprocal >> 32);
   }
 
-  static HRX_DEVICE LateFloat load_gate(const Tensor<1>& gates, const Work& work) {
-    return {locate(gates, work.batch) + work.head * (gates.dtype == DType::float32 ? 4 : 2), gates.dtype};
+  static HRX_DEVICE LateFloat load_gate(const Tensor<1>& gates, u32 token, const Work& work) {
+    return {locate(gates, token) + work.head * (gates.dtype == DType::float32 ? 4 : 2), gates.dtype};
   }
 
   static HRX_DEVICE char* matrix_of(const Tensor<1>& states, const Work& work) {

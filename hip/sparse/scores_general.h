@@ -1,6 +1,7 @@
 // Indexer scores for any types and head size, without the matrix units. A thread takes one query and pool.
 #pragma once
 
+#include "attention/cache_rows.h"
 #include "sparse/pools.h"
 
 namespace hrx::sparse {
@@ -11,15 +12,17 @@ struct GeneralScores {
   using Shared = NoShared;
   static constexpr int kThreads = Config::threads;
   static constexpr int kHeadsTogether = 4;  // they share each read of the key
+  static_assert(Config::pools == kThreads && Config::queries == 1);
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
     const int pool_tiles = ceil_div(p.out.extent[kPool], kThreads);
-    const int row = group_index() / pool_tiles, pool = group_index() % pool_tiles * kThreads + thread_index();
-    const int batch = row / p.out.extent[kToken], token = row % p.out.extent[kToken];
-    if (pool >= p.out.extent[kPool]) return;
-    const SourceRow key = find_key(p, batch, pool, find_horizon(p, batch).pools(token));
-    at<float>(locate(p.out, batch, token, pool)) =
-        key.live ? score(p, batch, token, key.address) : -kInfinity;
+    const QueryTile query = find_queries(p.horizon, group_index() / pool_tiles, 1);
+    const int pool = group_index() % pool_tiles * kThreads + thread_index(), token = query.first_token;
+    if (query.tokens <= 0 || pool >= p.out.extent[kPool]) return;
+    const KeyPlace key =
+        find_key(p, query.sequence, pool, whole_pools(query.cells(p.horizon, token), p.horizon.pool_size));
+    at<float>(score_row(p.out, p.horizon, query.batch, token) + pool * p.out.stride_bytes[kPool]) =
+        key.live ? score(p, query.batch, token, key.address(p)) * key.factor(p) : -kInfinity;
   }
 
   static HRX_DEVICE float score(const Params& p, int batch, int token, const char* key) {
@@ -28,7 +31,8 @@ struct GeneralScores {
     for (int first_head = 0; first_head < heads; first_head += kHeadsTogether) {
       float dots[kHeadsTogether] = {};
       for (int channel = 0; channel < p.q.extent[kChannel]; channel += kChunkSize) {
-        const Run key_run = load_run(p.k, key, channel);
+        const Run key_run = attention::load_cache_run(p.k, p.fp8_keys ? CacheFormat::fp8 : CacheFormat::plain,
+                                                      key, channel / kChunkSize);
         HRX_UNROLL
         for (int h = 0; h < kHeadsTogether; ++h) {
           const Run query =
@@ -43,7 +47,7 @@ struct GeneralScores {
           sum = fused(load_float(p.weights, batch, token, first_head + h), relu(dots[h]), sum);
       }
     }
-    return sum * p.scale;
+    return sum;
   }
 };
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch/read_ahead.h"
+#include "attention/cache_rows.h"
 #include "sparse/pools.h"
 
 namespace hrx::sparse {
@@ -15,12 +16,12 @@ struct MatrixScores {
   using Params = IndexerParams;
   using Element = typename Config::Element;
   using KeyTile = RowTile<Config::pools, Config::head_dim>;
-  using QueryTile = RowTile<Config::rows, Config::head_dim>;
+  using HeadTile = RowTile<Config::rows, Config::head_dim>;
   static constexpr int kThreads = Config::threads;
   static constexpr int kWavePools = Config::pools / (kThreads / kWaveSize);
   static constexpr int kWaveTiles = kWavePools / kTileSize;
   static constexpr int kDepthSteps = Config::head_dim / kTileSize;
-  static_assert(Config::rows <= kThreads && Config::pools == kThreads);
+  static_assert(Config::rows <= kThreads && Config::pools <= kThreads && Config::queries == 16);
 
   using Keys = Operand[kWaveTiles][kDepthSteps];
   using Sums = float[kWaveTiles][kRowSlots];
@@ -28,17 +29,18 @@ struct MatrixScores {
   struct Shared {
     union {
       KeyTile keys;
-      QueryTile queries[2];
+      HeadTile queries[2];
     };
     float weights[2][Config::rows];
     bool live[Config::pools];
+    float factors[Config::pools];
+    Span seen[Config::queries];
   };
 
   struct Work {
-    int batch, first_token, first_pool;
+    int sequence, batch, first_token, first_pool;
     int token_rows;  // heads, padded
     int rows;
-    Horizon horizon;
 
     HRX_DEVICE int token(int row) const { return first_token + row / token_rows; }
     HRX_DEVICE int head(int row) const { return row % token_rows; }
@@ -46,29 +48,31 @@ struct MatrixScores {
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     const int pool_tiles = ceil_div(p.out.extent[kPool], Config::pools);
-    const int token_tiles = ceil_div(p.out.extent[kToken], Config::queries);
-    const int batch = group_index() / pool_tiles / token_tiles;
-    const int first_token = group_index() / pool_tiles % token_tiles * Config::queries;
-    const int tokens = lesser(Config::queries, p.out.extent[kToken] - first_token);
+    const QueryTile queries = find_queries(p.horizon, group_index() / pool_tiles, Config::queries);
+    if (queries.tokens <= 0) return;
     const int token_rows = ceil_div(p.q.extent[kHead], kTileSize) * kTileSize;
-    const Work work = {batch,      first_token,         group_index() % pool_tiles * Config::pools,
-                       token_rows, tokens * token_rows, find_horizon(p, batch)};
+    const Work work = {queries.sequence,    queries.batch,
+                       queries.first_token, group_index() % pool_tiles * Config::pools,
+                       token_rows,          queries.tokens * token_rows};
 
-    const int end_pool = work.horizon.pools(first_token + tokens - 1);
-    if (end_pool <= work.first_pool) {
+    const int own_token = queries.first_token + lesser(lane_index() % Config::queries, queries.tokens - 1);
+    const Span own = whole_pools(queries.cells(p.horizon, own_token), p.horizon.pool_size);
+    const Span seen = covering<Config::queries>(own.first < own.end ? own : Span{p.out.extent[kPool], 0});
+    if (seen.end <= work.first_pool || seen.first - work.first_pool >= Config::pools) {
       const int pool = work.first_pool + thread_index();
-      if (pool >= p.out.extent[kPool]) return;
-      for (int i = 0; i < tokens; ++i) at<float>(locate(p.out, batch, first_token + i, pool)) = -kInfinity;
+      if (!p.fills_hidden || thread_index() >= Config::pools || pool >= p.out.extent[kPool]) return;
+      for (int i = 0; i < queries.tokens; ++i) score_of(p, work, queries.first_token + i, pool) = -kInfinity;
       return;
     }
+    if (thread_index() < Config::queries) shared.seen[thread_index()] = own;
 
     Keys keys;
-    load_keys(p, shared, work, end_pool, keys);
+    load_keys(p, shared, work, seen, keys);
     Sums sums = {};
     // Each turn fetches one tile of rows while it scores the one before.
     for (int next_row = 0, next = 0; next_row < work.rows + Config::rows;
          next_row += Config::rows, next ^= 1) {
-      TileCopy<QueryTile, kThreads> copy;
+      TileCopy<HeadTile, kThreads> copy;
       const float weight = start_queries(p, work, next_row, copy, shared.queries[next]);
       const int first_row = next_row - Config::rows;
       const int rows = next_row == 0 ? 0 : lesser(Config::rows, work.rows - first_row);
@@ -84,15 +88,69 @@ struct MatrixScores {
     }
   }
 
-  static HRX_DEVICE void load_keys(const Params& p, Shared& shared, const Work& work, int end_pool,
-                                   Keys& keys) {
-    const auto source = [&](int row, int ahead) HRX_INLINE_LAMBDA {
-      return find_key(p, work.batch, work.first_pool + row + ahead, end_pool);
+  // Over each aligned run of `Lanes` lanes.
+  template <int Lanes>
+  static HRX_DEVICE Span covering(Span span) {
+    if constexpr (Lanes == 1) {
+      return {wave_uniform(span.first), wave_uniform(span.end)};
+    } else {
+      return covering<Lanes / 2>({lesser<int>(span.first, shuffle_xor<Lanes / 2>(span.first)),
+                                  greater<int>(span.end, shuffle_xor<Lanes / 2>(span.end))});
+    }
+  }
+
+  static HRX_DEVICE float& score_of(const Params& p, const Work& work, int token, int pool) {
+    return at<float>(score_row(p.out, p.horizon, work.batch, token) + pool * p.out.stride_bytes[kPool]);
+  }
+
+  // Eight lanes read a key, 16 bytes each at a time.
+  static HRX_DEVICE void widen_fp8_keys(const Params& p, const Work& work, Span seen, KeyTile& tile) {
+    constexpr int kRowStep = kThreads / 8, kPieces = Config::head_dim / (8 * kChunkBytes);
+    constexpr int kLoads = Config::pools / kRowStep * kPieces;
+    const auto row_of = [](int load)
+                            HRX_INLINE_LAMBDA { return load / kPieces * kRowStep + thread_index() / 8; };
+    const auto piece_of = [](int load) HRX_INLINE_LAMBDA { return load % kPieces * 8 + thread_index() % 8; };
+    Chunk held[kLoads] = {};
+    HRX_UNROLL
+    for (int load = 0; load < kLoads; ++load) {
+      const KeyPlace key = find_key(p, work.sequence, work.first_pool + row_of(load), seen);
+      if (key.live && piece_of(load) * kChunkBytes < p.k.extent[kChannel])
+        copy_chunk(held[load], load_whole(reinterpret_cast<const Chunk*>(key.address(p))[piece_of(load)]));
+    }
+    HRX_UNROLL
+    for (int half = 0; half < 2 * kLoads; ++half) {
+      const u32* words = held[half / 2].word + half % 2 * 2;
+      Chunk wide;
+      attention::dequantize_to<Element>(wide, CacheFormat::fp8, 0, {words[0], words[1]}, 0);
+      store_whole(tile.chunk(row_of(half / 2), 2 * piece_of(half / 2) + half % 2), wide);
+    }
+  }
+
+  static HRX_DEVICE void load_keys(const Params& p, Shared& shared, const Work& work, Span seen, Keys& keys) {
+    const auto place = [&](int row) HRX_INLINE_LAMBDA {
+      return find_key(p, work.sequence, work.first_pool + row, seen);
     };
-    TileCopy<KeyTile, kThreads> copy;
-    copy.start(shared.keys, source, p.k.extent[kChannel] / kChunkSize);
-    shared.live[thread_index()] = source(thread_index(), 0).live;
-    copy.finish(shared.keys);
+    const auto note_own_key = [&]() HRX_INLINE_LAMBDA {
+      if (thread_index() >= Config::pools) return;
+      const KeyPlace key = place(thread_index());
+      shared.live[thread_index()] = key.live;
+      shared.factors[thread_index()] = key.factor(p);
+    };
+    if (p.fp8_keys) {
+      widen_fp8_keys(p, work, seen, shared.keys);
+      note_own_key();
+    } else {
+      TileCopy<KeyTile, kThreads> copy;
+      copy.start(
+          shared.keys,
+          [&](int row, int ahead) HRX_INLINE_LAMBDA -> SourceRow {
+            const KeyPlace key = place(row + ahead);
+            return {key.address(p), key.live};
+          },
+          p.k.extent[kChannel] / kChunkSize);
+      note_own_key();
+      copy.finish(shared.keys);
+    }
     publish_copies();
     HRX_UNROLL
     for (int tile = 0; tile < kWaveTiles; ++tile) {
@@ -107,7 +165,7 @@ struct MatrixScores {
 
   // Returns the weight of the row that has this thread's number.
   static HRX_DEVICE float start_queries(const Params& p, const Work& work, int first_row,
-                                        TileCopy<QueryTile, kThreads>& copy, QueryTile& tile) {
+                                        TileCopy<HeadTile, kThreads>& copy, HeadTile& tile) {
     const auto is_live = [&](int row) HRX_INLINE_LAMBDA {
       return row < work.rows && work.head(row) < p.q.extent[kHead];
     };
@@ -124,7 +182,7 @@ struct MatrixScores {
     return load_float(p.weights, work.batch, work.token(row), work.head(row));
   }
 
-  static HRX_DEVICE void add_heads(const Params& p, const Keys& keys, const QueryTile& queries,
+  static HRX_DEVICE void add_heads(const Params& p, const Keys& keys, const HeadTile& queries,
                                    const float* weights, int first_row, Sums& sums) {
     Accumulator dots[kWaveTiles] = {};
     auto all_heads = read_ahead<1, kDepthSteps, Config::operands_ahead>(
@@ -153,18 +211,19 @@ struct MatrixScores {
   // Also clears the sums for the next query.
   static HRX_DEVICE void store_scores(const Params& p, const Shared& shared, const Work& work, int token,
                                       Sums& sums) {
-    const int lane = pinned(lane_index()), end_pool = work.horizon.pools(token);
+    const int lane = pinned(lane_index());
+    const Span seen = shared.seen[token - work.first_token];
     HRX_UNROLL
     for (int tile = 0; tile < kWaveTiles; ++tile) {
       HRX_UNROLL
       for (int slot = 0; slot < kRowSlots; ++slot) {
-        const float score = row_sum(sums[tile][slot]) * p.scale;
+        const float score = row_sum(sums[tile][slot]);
         sums[tile][slot] = 0;
         const int row = wave_index() * kWavePools + tile * kTileSize + accumulator_row(lane, slot);
         const int pool = work.first_pool + row;
         if (accumulator_column(lane, 0) != 0 || pool >= p.out.extent[kPool]) continue;
-        at<float>(locate(p.out, work.batch, token, pool)) =
-            pool < end_pool && shared.live[row] ? score : -kInfinity;
+        score_of(p, work, token, pool) =
+            seen.has(pool) && shared.live[row] ? score * shared.factors[row] : -kInfinity;
       }
     }
   }

@@ -59,7 +59,7 @@ struct Select {
 
   struct Row {
     const char* scores;
-    int pools;  // the visible ones
+    Span pools;  // the visible ones
     Ranking ranking;
   };
 
@@ -71,20 +71,23 @@ struct Select {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    const int batch = group_index() / p.out.extent[kToken], token = group_index() % p.out.extent[kToken];
-    const int cells = find_horizon(p, batch).cells(token), pools = cells / p.pool_size;
-    const Row row = {locate(p.scores, batch, token), pools, ranking_of(pools)};
+    const Horizon& horizon = p.horizon;
+    const QueryTile query = find_queries(horizon, group_index(), 1);
+    if (query.tokens <= 0) return;
+    const int batch = query.batch, token = query.first_token, pool_size = horizon.pool_size;
+    const Span cells = query.cells(horizon, token), pools = whole_pools(cells, pool_size);
+    const Row row = {score_row(p.scores, horizon, batch, token), pools, ranking_of(pools.end)};
     const Shortlist shortlist = find_shortlist(p, shared, row);
     gather(p, shared, row, shortlist);
     sort_descending(shared.ranks, shortlist.count);
 
     for (int slot = thread_index(); slot < p.out.extent[2]; slot += kThreads) {
-      const int place = slot / p.pool_size, member = slot % p.pool_size;
-      int cell = p.kv_len;
+      const int place = slot / pool_size, member = slot % pool_size;
+      int cell = horizon.kv_len;
       if (place == p.top_k) {
-        if (pools * p.pool_size + member < cells) cell = pools * p.pool_size + member;
+        if (cells.has(pools.end * pool_size + member)) cell = pools.end * pool_size + member;
       } else if (place < shortlist.count) {
-        cell = row.ranking.pool(shared.ranks[place]) * p.pool_size + member;
+        cell = row.ranking.pool(shared.ranks[place]) * pool_size + member;
       }
       char* address = locate(p.out, batch, token, slot);
       if (p.out.dtype == DType::int64) {
@@ -98,11 +101,12 @@ struct Select {
   // This thread's share of the pools that can be chosen: not those whose score is -inf or NaN.
   template <class Visit>
   static HRX_DEVICE void for_each_rank(const Params& p, const Row& row, const Visit& visit) {
-    for (int first = thread_index() * kChunkSize; first < row.pools; first += kThreads * kChunkSize) {
+    for (int first = (row.pools.first / kChunkSize + thread_index()) * kChunkSize; first < row.pools.end;
+         first += kThreads * kChunkSize) {
       const Run run = load_run(p.scores, row.scores, first);
       HRX_UNROLL
       for (int i = 0; i < kChunkSize; ++i) {
-        if (first + i < row.pools && run.value[i] > -kInfinity)
+        if (row.pools.has(first + i) && run.value[i] > -kInfinity)
           visit(row.ranking.rank(run.value[i], first + i));
       }
     }

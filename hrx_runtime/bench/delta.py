@@ -21,11 +21,12 @@ MOST_RECURRENT_TOKENS = 64
 def blocked_reference(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
 ) -> tuple[Array, Array]:
-    """Solves for a block of tokens at once: one by one, the longest row would take many seconds."""
-    state, outputs = state.double(), []
-    for block in zip(
-        *(x.split(REFERENCE_TOKENS, dim=1) for x in (q, k, v, g[..., None], beta[..., None])), strict=True
-    ):
+    """Solves for a block of tokens at once: one by one, the longest row would take many seconds.
+
+    It divides by a block's decay, which the rows' slow decays allow.
+    """
+    state, outputs, g = state.double(), [], g.view(*beta.shape, -1)
+    for block in zip(*(x.split(REFERENCE_TOKENS, dim=1) for x in (q, k, v, g, beta[..., None])), strict=True):
         q, k, v, g, beta = (x.double().transpose(1, 2) for x in block)
         q, k = (
             (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
@@ -33,28 +34,35 @@ def blocked_reference(
             )
             for x in (q, k)
         )
-        total = g.cumsum(2)
-        from_start, between = total.exp(), (total - total.mT).exp().tril()
-        residual = beta * (v - from_start * (k @ state))
+        decay = g.cumsum(2).exp()
+        q, k, undecayed = q * decay, k * decay, (k / decay).mT
         writes = torch.linalg.solve_triangular(
-            beta * between * (k @ k.mT), residual, upper=False, unitriangular=True
+            beta * (k @ undecayed), beta * (v - k @ state), upper=False, unitriangular=True
         )
-        outputs.append(from_start * (q @ state) + (between * (q @ k.mT)) @ writes)
-        state = from_start[:, :, -1:] * state + (k.mT * between[:, :, -1:]) @ writes
+        outputs.append(q @ state + (q @ undecayed).tril() @ writes)
+        state = decay[:, :, -1:].mT * (state + undecayed @ writes)
     return torch.cat(outputs, dim=2).transpose(1, 2) * q.shape[-1] ** -0.5, state
 
 
 def flash_linear_attention(q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array) -> Array:
     """Imported on use, so that without the package only this peer is missing."""
-    rules = importlib.import_module("fla.ops.gated_delta_rule")
-    chunked = q.shape[1] > MOST_RECURRENT_TOKENS
-    rule = rules.chunk_gated_delta_rule if chunked else rules.fused_recurrent_gated_delta_rule
+    name = "kda" if g.ndim == 4 else "gated_delta_rule"
+    kind = "chunk" if q.shape[1] > MOST_RECURRENT_TOKENS else "fused_recurrent"
+    rule = getattr(importlib.import_module(f"fla.ops.{name}"), f"{kind}_{name}")
     return rule(
         q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
     )
 
 
-def prepare(batch: int, tokens: int, heads: tuple[int, int], element: str) -> Contest:
+def prepare(
+    batch: int,
+    tokens: int,
+    heads: tuple[int, int],
+    element: str,
+    by_channel: bool = False,
+    copies: bool = False,
+) -> Contest:
+    """With `copies`, the rival is given contiguous q, k and v, and we still read views."""
     k_heads, v_heads = heads
 
     def normal(*shape: int, dtype: str = element) -> Array:
@@ -62,7 +70,7 @@ def prepare(batch: int, tokens: int, heads: tuple[int, int], element: str) -> Co
 
     views = normal(tokens, 2 * k_heads + v_heads, WIDTH).split([k_heads, k_heads, v_heads], dim=2)
     # Slow decay, so that an error in the carried state shows.
-    g = torch.nn.functional.logsigmoid(normal(tokens, v_heads, dtype="float32")) / 16
+    g = torch.nn.functional.logsigmoid(normal(tokens, v_heads, *[WIDTH] * by_channel, dtype="float32")) / 16
     beta = normal(tokens, v_heads).sigmoid()
     state = normal(v_heads, WIDTH, WIDTH, dtype="float32")
     q, k, v = views
@@ -85,8 +93,8 @@ def prepare(batch: int, tokens: int, heads: tuple[int, int], element: str) -> Co
     return Contest(
         ours=Contender(partial(gated_delta_rule, q, k, v, g, beta, initial_state=state, l2norm=True), error),
         peers={
-            "FLA": peer(q, k, v, rival=True),
-            "FLA on copies": peer(q.contiguous(), k.contiguous(), v.contiguous(), rival=False),
+            "FLA": peer(q, k, v, rival=not copies),
+            "FLA on copies": peer(q.contiguous(), k.contiguous(), v.contiguous(), rival=copies),
         },
         error_bound=RMS_ERROR_BOUNDS[element],
         flops=6 * batch * tokens * v_heads * WIDTH**2,
@@ -108,6 +116,19 @@ def _case(
 
 
 CASES = [_case("G1", 2.0, 1, 512), _case("G2", 2.5, 1, 8192), _case("G3", 1.2, 1, 1), _case("G4", 1.2, 64, 1)]
+
+SHARED = [
+    Case(
+        f"H{number}",
+        f"{'KDA' if by_channel else 'delta rule'}, {heads[0]}:{heads[1]}, d{WIDTH}, {tokens} tokens",
+        target,
+        partial(prepare, 1, tokens, heads, "bfloat16", by_channel, copies=True),
+        shared=True,
+    )
+    for number, (target, tokens, heads, by_channel) in enumerate(
+        ((1.3, 4096, (32, 32), True), (1.3, 2000, (16, 32), False), (1.1, 16384, (16, 16), False)), start=1
+    )
+]
 
 # Shapes beside the listed ones; GS1 and GS2 have ten times the work of G2 and G4. The peer compiles anew, and
 # slowly, for each pair of heads and each type, so there are few of those.

@@ -36,6 +36,8 @@ class Model:
     sizes: Mapping[str, int]
     """Where they differ from the defaults of transformers' config."""
     stock_attention: Sequence[str]
+    in_pieces: bool = False
+    """Its stock indexer holds every head's scores, as eager attention does."""
 
 
 MODELS = (
@@ -51,6 +53,8 @@ MODELS = (
         },
         ("sdpa",),
     ),
+    Model("Kimi-Linear-48B", "kimi_linear", {"num_local_experts": 32}, ("sdpa",)),
+    Model("DeepSeek-V3.2", "deepseek_v32", {"first_k_dense_replace": LAYERS}, ("sdpa",), in_pieces=True),
 )
 
 
@@ -73,13 +77,20 @@ class Row:
 def run(
     models: Sequence[Model] = MODELS, *, compiled_peers: bool = True, memory_bytes: int = EAGER_PIECE_BYTES
 ) -> list[Row]:
-    """For each model, rows for the patched one and then one for each stock backend.
+    """For each model that transformers has, rows for the patched one and then one for each stock backend.
 
     `flex_attention` and FLA take minutes to compile and tune on first use. `compiled_peers=False` skips them.
     """
     eager_tokens = EAGER_PIECE_TOKENS // (1 if memory_bytes >= EAGER_PIECE_BYTES else 8)
-    with torch.no_grad():
-        return [row for model in models for row in _measure(model, compiled_peers, eager_tokens)]
+    models = [model for model in models if model.model_type in transformers.CONFIG_MAPPING]
+    rows: list[Row] = []
+    for model in models:
+        try:
+            with torch.no_grad():
+                rows += _measure(model, compiled_peers, eager_tokens)
+        except torch.OutOfMemoryError:
+            print(f"Left out, for want of room: some rows of {model.name}")
+    return rows
 
 
 def table(rows: Sequence[Row]) -> Table:
@@ -111,18 +122,19 @@ def _measure(spec: Model, compiled_peers: bool, eager_tokens: int) -> Iterator[R
     patched = patch(model)
     figures, ours = _time(model, tokens, PROMPT_TOKENS)
     yield Row(spec.name, "hrx.patch", *figures, difference=0.0)
-    for kv in CACHE_FORMATS:
+    for kv in () if hasattr(config, "kv_lora_rank") else CACHE_FORMATS:  # `Cache` does not serve latents
         figures, states = _time(model, tokens, PROMPT_TOKENS, partial(Cache, kv=kv))
         yield Row(spec.name, f"hrx.patch, {kv or '16-bit'} Cache", *figures, _difference(states, ours))
     patched.undo()
 
-    has_delta_net = "linear_attention" in config.layer_types
+    has_delta_net = "linear_attention" in (getattr(config, "layer_types", None) or ())
     uses_fla = has_delta_net and all(map(importlib.util.find_spec, ("fla", "triton")))
     for backend in spec.stock_attention:
         if not compiled_peers and (uses_fla or backend == "flex_attention"):
             continue
         model.set_attn_implementation(backend)
-        figures, stock = _time(model, tokens, eager_tokens if backend == "eager" else PROMPT_TOKENS)
+        in_pieces = spec.in_pieces or backend == "eager"
+        figures, stock = _time(model, tokens, eager_tokens if in_pieces else PROMPT_TOKENS)
         if has_delta_net:
             backend += " + FLA" if uses_fla else " + torch delta rule"
         yield Row(spec.name, backend, *figures, _difference(stock, ours))

@@ -12,12 +12,13 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from . import attention, caches, card, delta, host, shared, soak, sweep
+from . import attention, caches, card, delta, host, shared, soak, sparse, sweep
 from .case import Case
 from .report import Row, Timing, draw_chart, table
 from .timing import Limits, capture, device_microseconds, host_microseconds, measure_limits, scratch_bytes
 
-CASES: list[Case] = [*shared.CASES, *attention.CASES, *caches.CASES, *delta.CASES]
+SHARED: list[Case] = [*shared.CASES, *delta.SHARED, *sparse.CASES]
+CASES: list[Case] = [*SHARED, *attention.CASES, *caches.CASES, *delta.CASES]
 SWEEP: list[Case] = [*sweep.CASES, *delta.SWEEP]
 OURS = "ours"
 DEFAULT_PATH = "ours with Hopper's kernels"
@@ -76,7 +77,7 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
 
 def select(ids: Sequence[str], shared_kernels: bool = False) -> list[Case]:
     """With `shared_kernels`, every row is timed on those; one whose target is not for them then has none."""
-    known = {case.id: [case] for case in (*CASES, *SWEEP)} | {"SWEEP": SWEEP, "SHARED": shared.CASES}
+    known = {case.id: [case] for case in (*CASES, *SWEEP)} | {"SWEEP": SWEEP, "SHARED": SHARED}
     if unknown := [name for name in ids if name.upper() not in known]:
         choices = ", ".join(case.id for case in CASES)
         raise ValueError(

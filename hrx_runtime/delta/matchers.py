@@ -10,21 +10,25 @@ from ..dispatch.operand import ceil_div
 from ..dispatch.plan import FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT, Matcher
 from ..dispatch.strides import NESTED
+from ..dispatch.switches import turned_off
 from ..dispatch.targets import HOPPER
 from .norm import NormRequest, launch_norm
 from .request import DeltaRequest
-from .step import match_step
+from .step import launch_server_step, match_step, server_step_name, step_fault
 
 MIN_CHUNKED_TOKENS = 16
 TUNED_WIDTHS = (64, 128)
 """A narrower key is padded to the next of these."""
+MIN_KDA_COLUMNS = 16
+"""With fewer, most of a tile would be idle, and the workspace would dwarf the inputs."""
+HOPPER_SCAN = "delta_scan_hopper_d128"
 FEW_HEADS = 128
 """Below this many in the batch, whole heads would leave a large GPU idle. Splitting them changes no bit."""
 
 
 def match_prefill(request: DeltaRequest, plan: Plan) -> str | None:
-    if request.per_channel_decay:
-        return "takes one decay for each head, not one for each channel"
+    if request.per_channel_decay and request.dv < MIN_KDA_COLUMNS:
+        return f"with a decay for each channel, takes dv from {MIN_KDA_COLUMNS}, not {request.dv}"
     tokens = request.sequences.tokens - request.sequences.snapshot_count
     if tokens < MIN_CHUNKED_TOKENS:
         return f"takes {MIN_CHUNKED_TOKENS} or more tokens without a snapshot, not {max(tokens, 0)}"
@@ -92,20 +96,26 @@ def _launch(request: DeltaRequest, plan: Plan, recurrent_name: str, chunked_widt
         )
     elif norm:
         fields |= {"norm_gate": plan.read_optional(norm.gate), **norm.fields(plan)}
-    fields["out"] = separate_norm.x if separate_norm else plan.write(request.out)
+    fields["out"] = out = separate_norm.x if separate_norm else plan.write(request.out)
 
     if chunked_width:
-        hopper = plan.target.architecture == HOPPER and chunked_width == 128 and request.k.dtype != "float32"
-        solve = plan.instance(f"delta_solve_d{chunked_width}")
-        scan = plan.instance("delta_scan_hopper_d128" if hopper else f"delta_scan_d{chunked_width}")
-        slots = sequences.tile_slots(solve.constants["tokens"])
-        record_bytes = solve.constants["record_bytes"]
-        fields["records"] = plan.temporary("records", "uint8", (slots, request.v_heads, record_bytes))
-        plan.launch(solve, slots * request.k_heads, "DeltaParams", **fields)
-        plan.launch(
-            scan, all_heads * ceil_div(request.dv, scan.constants["columns"]), "DeltaParams", **fields
-        )
-    if not chunked_width or sequences.cu_seqlens or sequences.state_indices or sequences.snapshot_count:
+        _launch_chunked(request, plan, chunked_width, fields)
+    if chunked_width and not (step_fault(request) or turned_off("delta_step", server_step_name(request))):
+        launch_server_step(request, plan, out, None, MIN_CHUNKED_TOKENS)
+    elif not chunked_width or sequences.cu_seqlens or sequences.state_indices or sequences.snapshot_count:
         groups = all_heads * ceil_div(request.dv, recurrent.constants["columns"])
         plan.launch(recurrent, groups, "DeltaParams", **fields)
     return launch_norm(separate_norm, plan) if separate_norm else None
+
+
+def _launch_chunked(request: DeltaRequest, plan: Plan, width: int, fields: dict[str, FieldValue]) -> None:
+    shape = "kda_d128" if request.per_channel_decay else f"d{width}"
+    solve, scan = plan.instance(f"delta_solve_{shape}"), plan.instance(f"delta_scan_{shape}")
+    if plan.target.architecture == HOPPER and shape == "d128" and request.k.dtype != "float32":
+        scan = scan if turned_off(HOPPER_SCAN) else plan.instance(HOPPER_SCAN)
+    slots = request.sequences.tile_slots(solve.constants["tokens"])
+    records = plan.temporary("records", "uint8", (slots, request.v_heads, solve.constants["record_bytes"]))
+    solves = slots * (request.v_heads if request.per_channel_decay else request.k_heads)
+    plan.launch(solve, solves, "DeltaParams", **fields, records=records)
+    scans = request.sequences.count * request.v_heads * ceil_div(request.dv, scan.constants["columns"])
+    plan.launch(scan, scans, "DeltaParams", **fields, records=records)

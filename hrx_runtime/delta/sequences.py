@@ -72,7 +72,8 @@ def validate_sequences(
             raise ValueError("cu_seqlens is empty; one more boundary than there are sequences is wanted")
         count = cu_seqlens.size - 1
         plan.check_contents(
-            lambda shapes, values: _check_boundaries(values, shapes[lead.name][1]), cu_seqlens
+            lambda shapes, values: check.expect_boundaries("cu_seqlens", values, shapes[lead.name][1]),
+            cu_seqlens,
         )
 
     check.expect(indices, INTEGER_TYPES, sequences=count)
@@ -98,17 +99,6 @@ def validate_sequences(
     if snapshots:
         plan.declare_written(snapshots)
     return Sequences(count, tokens, initial, final, snapshots, cu_seqlens, indices)
-
-
-def _check_boundaries(values: NDArray[Any], tokens: int) -> None:
-    position = np.arange(values.size)
-    falling = np.append(False, values[1:] < values[:-1])
-    for bad, wanted in (
-        ((position == 0) & (values != 0), "0"),
-        (falling, "at least the boundary before it"),
-        ((position == position[-1]) & (values != tokens), f"{tokens} (the number of tokens)"),
-    ):
-        check.expect_within("cu_seqlens", values, bad, wanted)
 
 
 def _check_state_indices(shapes: Mapping[str, tuple[int, ...]], values: NDArray[Any]) -> None:

@@ -94,3 +94,15 @@ def expect_within(name: str, values: NDArray[Any], bad: NDArray[np.bool_], wante
         raise ValueError(
             f"{name}[{', '.join(map(str, index))}] is {values[tuple(index)]}; {wanted} is wanted"
         )
+
+
+def expect_boundaries(name: str, values: NDArray[Any], tokens: int) -> None:
+    """Of packed sequences that fill `tokens`."""
+    position = np.arange(values.size)
+    falling = np.append(False, values[1:] < values[:-1])
+    for bad, wanted in (
+        ((position == 0) & (values != 0), "0"),
+        (falling, "at least the boundary before it"),
+        ((position == position[-1]) & (values != tokens), f"{tokens} (the number of tokens)"),
+    ):
+        expect_within(name, values, bad, wanted)

@@ -7,7 +7,7 @@ from ..attn.api import attention, merge_attention, quantize_q8, sigmoid_gate, si
 from ..cache.api import append_kv, rope
 from ..delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm, l2_norm
 from ..dispatch.copying import copy
-from ..sparse.api import indexer_scores, indices_to_mask, select_keys
+from ..sparse.api import indexer_scores, indices_to_mask, select_keys, top_keys
 from .flash_attn.appending import append_and_attend
 
 FUNCTIONS: tuple[Callable[..., Any], ...] = (
@@ -27,6 +27,7 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
     select_keys,
     sigmoid_gate,
     sink_rescale,
+    top_keys,
 )
 
 

@@ -58,7 +58,7 @@ def chunk_gated_delta_rule(
     if "head_first" in unknown:
         raise TypeError("head_first is given, which FLA has removed; the layout is [batch, T, heads, d]")
     if unknown and not torch.compiler.is_compiling():
-        warnings.warn(f"chunk_gated_delta_rule ignores {', '.join(unknown)}, as FLA does", stacklevel=2)
+        warnings.warn(f"the chunked delta rule ignores {', '.join(unknown)}, as FLA does", stacklevel=2)
     if return_intermediate_states and chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}; at least 1 is wanted")
     rule: Callable[..., Any] = partial(
@@ -208,7 +208,7 @@ def _by_value_channel(
         q,
         k,
         v.flatten(2)[..., None],
-        # A decay for each row keeps the call off the chunked kernels, whose workspace grows with the heads.
+        # With a decay for each row, so narrow a head stays off the chunked kernels and their workspace.
         g.flatten(2, 3).expand(-1, -1, -1, k.shape[-1]),
         beta.flatten(2),
         initial_state=None if initial_state is None else initial_state.mT.flatten(1, 2)[..., None],

@@ -59,12 +59,12 @@ def _conv_state(a: Arguments) -> Array:
 
 def _scores(a: Arguments) -> Array:
     pools = a.k.shape[1] * (1 if a.block_table is None else a.block_table.shape[1])
-    return _float32(a.q, *a.q.shape[:2], pools)
+    return _float32(a.q, *a.q.shape[:-2], pools)
 
 
-def _selection(a: Arguments) -> Array:
+def _selection(a: Arguments, rows: Array) -> Array:
     slots = a.top_k * a.pool_size + (a.pool_size - 1 if a.include_tail else 0)
-    return a.scores.new_empty((*a.scores.shape[:2], slots), dtype=torch.int32)
+    return rows.new_empty((*rows.shape[:-1], slots), dtype=torch.int32)
 
 
 def _mask(a: Arguments) -> Array:
@@ -108,7 +108,8 @@ EFFECTS = {
     ),
     "quantize_q8": Effects((Result("out", _q8_blocks),)),
     "rope": Effects((_LIKE_X,)),
-    "select_keys": Effects((Result("out", _selection),)),
+    "select_keys": Effects((Result("out", lambda a: _selection(a, a.scores)),)),
     "sigmoid_gate": Effects((_LIKE_X,)),
     "sink_rescale": Effects((Result("out"),)),
+    "top_keys": Effects((Result("out", lambda a: _selection(a, a.weights)),)),
 }

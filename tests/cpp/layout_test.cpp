@@ -76,7 +76,8 @@ void check_tiles() {
       const float* pair = &matrices[which][first_row + i / 4][index * kChunkSize + i % 4 * 2];
       rows[i / 4].word[i % 4] = pack_pair<Float16>(pair[0], pair[1]);
     }
-    tiles[which].store_pair(first_row, index, rows[0], rows[1]);
+    tiles[which].store_by_row(first_row, index, rows);
+    tiles[which].store_by_column(first_row, index, rows);
     barrier();
 
     Accumulator first = {}, second = {};

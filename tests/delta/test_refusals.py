@@ -43,10 +43,7 @@ def test_which_kernels_run(rng, tokens, dk, options, kernels):
 
 
 def test_prefill_says_why_it_declines(rng):
-    q, k, v, _, beta = inputs = random_inputs(rng, 20)
-    plan = hrx.explain(hrx.gated_delta_rule, q, k, v, zeros(1, 20, 2, 64), beta)
-    assert "one for each channel" in plan.declined["delta_prefill"]
-    plan = hrx.explain(hrx.gated_delta_rule, *(x[:, :3] for x in inputs))
+    plan = hrx.explain(hrx.gated_delta_rule, *random_inputs(rng, 3))
     assert "16 or more tokens without a snapshot, not 3" in plan.declined["delta_prefill"]
 
 
@@ -56,7 +53,7 @@ def test_prefill_says_why_it_declines(rng):
         ({}, {}, None),
         ({"tokens": 2}, {}, "one token"),
         ({}, {"initial_state": None}, "from an initial state"),
-        ({}, {"cu_seqlens": [0, 1]}, "for each batch entry"),
+        ({"tokens": 2}, {"cu_seqlens": [0, 2]}, "one token"),
         ({}, {"snapshots": zeros(1, 1, 2, 128, 128)}, "without snapshots"),
         ({}, {"q": zeros(1, 1, 1, 256, dtype=FLOAT16)[..., ::2]}, "q: axis 3 has a stride of 4 bytes, not 2"),
         (
@@ -69,7 +66,6 @@ def test_prefill_says_why_it_declines(rng):
         ({"dtype": FLOAT32}, {}, "one 16-bit type"),
         ({}, {"v": zeros(1, 1, 2, 128)}, "one 16-bit type"),
         ({}, {"g": zeros(1, 1, 2, 128)}, "no decay for each channel"),
-        ({}, {"norm_gate": zeros(1, 1, 2, 128)}, "output norm"),
         ({}, {"beta": zeros(1, 1, 2, dtype=np.float64)}, "float64 gate"),
         ({}, {"final_state": zeros(1, 2, 128, 128).mT}, "final_state: axis 2 has a stride of 4 bytes"),
     ],
@@ -120,7 +116,7 @@ def test_the_choice_by_card_and_size(architecture, shape, kernel):
 
 def test_the_workspace_grows_with_the_tokens_and_no_faster():
     for tokens in (8192, 81920):
-        assert plan_for("gfx1100", tokens=tokens, v_heads=48).workspace_bytes == 232 * tokens * 48
+        assert plan_for("gfx1100", tokens=tokens, v_heads=48).workspace_bytes == 224 * tokens * 48
 
 
 def test_what_no_kernel_takes(rng):

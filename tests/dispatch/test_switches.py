@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from delta_support import random_inputs
 from support import random_qkv
 
 import hrx_runtime as hrx
+from hrx_runtime.dispatch.targets import HOPPER, target_for
 
 
 @pytest.mark.parametrize(
@@ -47,3 +49,13 @@ def test_each_new_decision_is_logged_once(rng, monkeypatch, capsys):
     for _ in range(2):
         hrx.attention(*arrays, scale=0.0124)
     assert capsys.readouterr().err == f"hrx: {hrx.explain(hrx.attention, *arrays)}\n"
+
+
+@pytest.mark.parametrize(
+    ("disabled", "scan"), [("", "delta_scan_hopper_d128"), ("*hopper*", "delta_scan_d128")]
+)
+def test_without_hoppers_scan_prefill_takes_the_shared_one(rng, monkeypatch, disabled, scan):
+    monkeypatch.setattr("hrx_runtime.dispatch.registry.target_of", lambda _: target_for(HOPPER))
+    monkeypatch.setenv("HRX_DISABLE", disabled)
+    plan = hrx.explain(hrx.gated_delta_rule, *random_inputs(rng, 64, dk=128))
+    assert plan.kernels == ["delta_solve_d128", scan]

@@ -240,3 +240,52 @@ def test_against_flash_linear_attention(name):
     else:
         arguments |= by_channel("cuda", tokens=20)
     assert_near(ours(**arguments), theirs(**arguments), bound=2 * BOUND)  # each has an error of its own
+
+
+each_kda = pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+
+
+def kda_arguments(device, lower_bound):
+    gates = {"g": torch.randn(2, 20, 4, 32, device=device), "dt_bias": torch.randn(4 * 32, device=device)}
+    return inputs(device) | fused_activations(device) | gates | {"lower_bound": lower_bound}
+
+
+@each_kda
+def test_kda_against_flash_linear_attentions_reference(device, name):
+    reference = runpy.run_path(distribution("fla-core").locate_file("fla/ops/kda/naive.py"))
+    x = inputs(device) | {"g": -torch.rand(2, 20, 4, 32, device=device)}
+    x |= {"initial_state": torch.randn(2, 4, 32, 16, device=device), "output_final_state": True}
+    ungrouped = {name: x[name].repeat_interleave(2, dim=2) for name in "qk"}
+    assert_near(getattr(hrx, name)(**x), reference["naive_recurrent_kda"](**x | ungrouped))
+
+
+@each_kda
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_gate_of_kda(device, name, lower_bound, compiled):
+    x, function = kda_arguments(device, lower_bound), getattr(hrx, name)
+    raw, rate = x["g"] + x["dt_bias"].view(4, 32), x["A_log"].exp()[:, None]
+    g = -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    assert_near(function(**x), recurrence(x["q"], x["k"], x["v"], g, 2 * x["beta"].sigmoid()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"g": torch.zeros(2, 20, 4)}, "g has shape"),
+        ({"dt_bias": torch.zeros(4)}, "dt_bias has shape"),
+        ({"safe_gate": True}, "needs lower_bound"),
+    ],
+)
+def test_refusals_of_kda(changes, message):
+    with pytest.raises(ValueError, match=message):
+        hrx.chunk_kda(**kda_arguments("cpu", None) | changes)
+
+
+@needs_gpu
+@each_kda
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_kda_against_flash_linear_attention(name, lower_bound):
+    theirs, arguments = getattr(pytest.importorskip("fla.ops.kda"), name), kda_arguments("cuda", lower_bound)
+    assert_near(getattr(hrx, name)(**arguments), theirs(**arguments), bound=2 * BOUND)

@@ -103,6 +103,10 @@ CALLS = {
         lambda scores: hrx.select_keys(scores, 3, pool_size=2, include_tail=True),
         lambda: [torch.randn(1, 2, 9)],
     ),
+    "top_keys": (
+        lambda q, k, weights, offsets: hrx.top_keys(q, k, weights, 3, causal=True, cu_seqlens_q=offsets),
+        lambda: [half(5, 4, 16), half(2, 9, 16), half(5, 4), torch.tensor([0, 1, 5])],
+    ),
     "indices_to_mask": (lambda indices: hrx.indices_to_mask(indices, 9), lambda: [torch.tensor([[[1, 7]]])]),
 }
 

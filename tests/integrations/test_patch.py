@@ -150,7 +150,9 @@ def test_a_layer_that_mixes_tokens_in_stock_code_is_in_the_report(family):
 
 
 def test_an_indexer_is_in_the_report():
-    assert list(hrx.patch(small_model("glm_moe_dsa")).left) == ["model.layers.0.self_attn.indexer"]
+    assert "model.layers.0.self_attn.indexer" in hrx.patch(small_model("glm_moe_dsa", index_topk=4096)).moved
+    left = hrx.patch(small_model("glm_moe_dsa", index_topk=4097)).left
+    assert "it selects 4097 keys" in left["model.layers.0.self_attn.indexer"]
 
 
 def test_every_part_of_a_delta_net_layer_leaves_stock_code():

@@ -54,9 +54,10 @@ def test_torch():
 
 
 @pytest.mark.parametrize("kind", ["chunk", "fused_recurrent"])
-def test_flash_linear_attention(kind):
-    name = f"{kind}_gated_delta_rule"
-    theirs = definition("fla-core", f"fla/ops/gated_delta_rule/{kind}.py", name)
+@pytest.mark.parametrize("rule", ["gated_delta_rule", "kda"])
+def test_flash_linear_attention(kind, rule):
+    name = f"{kind}_{rule}"
+    theirs = definition("fla-core", f"fla/ops/{rule}/{kind}.py", name)
     assert_takes(getattr(hrx, name), parameters(theirs))
     from_kwargs = {
         node.args[0].value

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, each_type, normal
+from support import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, assert_same_bits, each_type, normal
 
 import hrx_runtime as hrx
 from hrx_runtime.dispatch.plan import Plan
@@ -73,7 +73,7 @@ def test_sums_past_the_range_of_float16(backend):
 def test_any_combination_matches_the_reference(backend, seed):
     rng = np.random.default_rng(seed)
     batch, pools, pool_size = rng.integers(1, 3), rng.choice([5, 30, 135, 260]), rng.choice([1, 4, 7])
-    shape = {"heads": rng.choice([1, 4, 16, 17, 40, 70]), "d": rng.choice([8, 13, 64, 72, 128, 200])}
+    shape = {"heads": rng.choice([1, 4, 16, 17, 40, 70]), "d": rng.choice([8, 13, 64, 72, 128, 200, 256])}
     dtype = rng.choice([FLOAT16, BFLOAT16])
     q, k, weights = random_inputs(rng, batch, rng.choice([1, 3, 18]), pools, dtype=dtype, **shape)
     options = {"pool_size": pool_size, "causal": rng.random() < 0.5, "scale": rng.choice([1, 0.1])}
@@ -81,11 +81,17 @@ def test_any_combination_matches_the_reference(backend, seed):
         q = q.astype(FLOAT32)
     if rng.random() < 0.5:
         k = k[:, :, None]
+    if rng.random() < 0.3:
+        k = k.astype(FLOAT8)
+    if rng.random() < 0.3:
+        options["key_ranges"] = rng.integers(0, pools * pool_size - 2, (*q.shape[:2], 2))
     if rng.random() < 0.7:
         options["kv_len"] = pools * pool_size + rng.integers(-3, pool_size)
         options["kv_lens"] = rng.integers(0, options["kv_len"] + 1, batch, rng.choice(["i4", "i8"]))
         if rng.random() < 0.5:
             k, options["block_table"] = paged(rng, k, rng.choice([1, 5]))
+    if rng.random() < 0.3:
+        options["k_scales"] = rng.uniform(0.1, 9, k.shape[:2]).astype(FLOAT32)
     assert_accurate(backend, q, k, weights.astype(rng.choice([dtype, FLOAT32, np.dtype(float)])), **options)
 
 
@@ -107,6 +113,40 @@ def test_bits_depend_on_the_sequence_alone(backend, rng, dtype):
             indexer_scores, q, cache, weights, kv_lens=[40, 270], block_table=table, **options
         )
         assert_same_bits(scores, dense)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("d", [128, 256])
+def test_fp8_keys_give_the_bits_of_their_values_on_the_matrix_units(backend, rng, d, dtype):
+    q, _, weights = random_inputs(rng, 1, 3, 0, d=d, dtype=dtype)
+    k = rng.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), (1, 150, d)).astype(np.uint8).view(FLOAT8)
+    assert backend.explain(indexer_scores, q, k, weights).kernels == [f"indexer_scores_d{d}_{dtype}"]
+    expected = backend.run(indexer_scores, q, k.astype(dtype), weights)
+    assert_same_bits(backend.run(indexer_scores, q, k, weights), expected)
+
+
+@each_kernel
+def test_packed_queries_give_the_bits_of_each_sequence_alone(backend, rng, dtype):
+    offsets, kv_lens = np.cumsum([0, 19, 0, 1, 35]), np.array([19, 7, 140, 100])
+    q, _, weights = (x[0] for x in random_inputs(rng, 1, offsets[-1], 0, dtype=dtype))
+    k = normal(rng, (4, 140, 64), dtype)
+    cache, table = paged(rng, k, 5)
+    scores = backend.run(
+        indexer_scores,
+        q,
+        cache,
+        weights,
+        causal=True,
+        kv_lens=kv_lens,
+        block_table=table,
+        cu_seqlens_q=offsets,
+    )
+    for sequence in range(4):
+        own, one = slice(*offsets[sequence : sequence + 2]), slice(sequence, sequence + 1)
+        alone = backend.run(
+            indexer_scores, q[None, own], k[one], weights[None, own], causal=True, kv_lens=kv_lens[one]
+        )
+        assert_same_bits(scores[own], alone[0])
 
 
 @each_kernel
@@ -147,7 +187,8 @@ def test_wild_lengths_and_pages_hide_their_keys(backend, rng, monkeypatch, dtype
     [
         ({"d": 128}, "indexer_scores_d128_float16"),
         ({"d": 8, "dtype": BFLOAT16}, "indexer_scores_d128_bfloat16"),
-        ({"d": 136}, "indexer_scores_general"),
+        ({"d": 136}, "indexer_scores_d256_float16"),
+        ({"d": 264}, "indexer_scores_general"),
         ({"d": 20}, "indexer_scores_general"),
         ({"d": 8, "heads": 2**16 + 1}, "indexer_scores_general"),
         ({"dtype": FLOAT32}, "indexer_scores_general"),
@@ -173,6 +214,9 @@ def test_empty(backend, rng, shape):
         ({"kv_lens": [7]}, ValueError, r"kv_lens\[0\] is 7"),
         ({"block_table": np.array([[0]])}, ValueError, "kv_lens is None"),
         ({"block_table": np.array([[1]]), "kv_lens": [1]}, ValueError, r"block_table\[0, 0\] is 1"),
+        ({"key_ranges": np.array([[[0, 6], [0, 7]]])}, ValueError, r"key_ranges\[0, 1, 1\] is 7"),
+        ({"k_scales": np.ones((1, 5), FLOAT32)}, ValueError, "k_scales has shape"),
+        ({"cu_seqlens_q": [0, 2]}, ValueError, "q has shape"),
         ({"scale": np.nan}, ValueError, "scale is nan"),
         ({"out": np.zeros((1, 2, 6), FLOAT16)}, TypeError, "out has dtype"),
     ],

@@ -7,7 +7,7 @@ from ...attn.api import attention
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
 from ..sdpa import autocast, refuse_dropout
-from . import batching, latent, masks, texts
+from . import batching, indexer, latent, masks, texts
 from .deferred import whole
 from .pages import Pages
 
@@ -79,12 +79,15 @@ def _attend_rows(
             tokens = (x.flatten(0, 1) for x in (q, k, v))
             out = attention(*tokens, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
             return out.unflatten(0, (batch, -1))
-        mask = masks.both(mask, packed.same_text(keys).to(q.device))
+        if indices is None or mask is not None or not packed.counted:  # else the indexer kept to the text
+            mask = masks.both(mask, packed.same_text(keys).to(q.device))
     elif q.shape[0] == 1:  # learned queries, which pool each sequence of a batch
         q = q.expand(batch, -1, -1, -1)
     if pages is not None:
         options |= {"block_table": pages.table, "kv_lens": pages.lengths}
         mask = pages.over_all_held(mask, q.shape[1], options["window_size"][0])
+    if mask is not None:
+        options["max_visible"] = indexer.most_visible(module)
     return attention(q, k, v, mask=mask, indices=indices, **options)
 
 

@@ -1,12 +1,7 @@
-"""Qwen's gated delta net.
-
-A stock layer reaches its convolution and its recurrence through module-level names. Assigning to those would
-change every model in the process, so a patched layer runs a copy of its `forward` that has other globals.
-"""
+"""The gated delta net, with a decay for each head or for each channel."""
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,20 +10,34 @@ import torch
 
 from ...delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm
 from ...dispatch.frameworks import Array
-from . import texts
+from . import cloning, texts
 from .texts import Texts
 
-LAYERS = frozenset(["Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"])
+LAYERS = frozenset(
+    [
+        *("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"),
+        *("Qwen4TextGatedDeltaNet", "Qwen4MoeTextGatedDeltaNet", "Qwen4ExpTextGatedDeltaNet"),
+        *("OlmoHybridGatedDeltaNet", "KimiLinearDeltaAttention", "Glm5NextTextLinearAttention"),
+    ]
+)
 
 
-class Forward:
-    """Takes the place of a layer's `forward`. It is pickled as the layer alone, and made anew from that."""
+def reason_to_leave(layer: Any) -> str | None:
+    names = cloning.names_in_forward(layer)
+    if names.isdisjoint(_RULES) or names.isdisjoint(("causal_conv1d_forward", *_CONVOLUTIONS)):
+        return "this version of transformers defines it in another way"
+    if layer.activation != "silu" or norm_of(layer).activation not in ("silu", "sigmoid"):
+        return f"its activations are {layer.activation} and {norm_of(layer).activation}"
+    return None
 
+
+def norm_of(layer: Any) -> Any:
+    return layer.norm if hasattr(layer, "norm") else layer.o_norm
+
+
+class Forward(cloning.Forward):
     def __init__(self, layer: Any) -> None:
-        self.layer, self.function = layer, _on_the_kernels(type(layer).forward)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.layer,)
+        super().__init__(layer, _on_the_kernels(type(layer).forward))
 
     def __call__(self, hidden_states: Array, *args: Any, **kwargs: Any) -> Array:
         packed = texts.of_layer(kwargs, hidden_states)
@@ -68,7 +77,8 @@ def _delta_rule(
 ) -> tuple[Array, Array | None]:
     """A text begins by forgetting the state, so a row still has one state, as the cache wants."""
     if packing is not None:
-        g = g.masked_fill(packing.next_starts(g.shape[1])[..., None].to(g.device), -torch.inf)
+        starts = packing.next_starts(g.shape[1]).to(g.device)
+        g = g.masked_fill(starts.view(*starts.shape, *[1] * (g.ndim - 2)), -torch.inf)
     out, state = gated_delta_rule(
         q,
         k,
@@ -106,32 +116,18 @@ def norm_forward(norm: Any, hidden_states: Array, gate: Array) -> Array:
     )
 
 
-REPLACEMENTS = {
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "torch_recurrent_gated_delta_rule": _delta_rule,
-    "causal_conv1d_fn": _convolve,
-    "causal_conv1d_update": _convolve_step,
-}
+_RULES = (
+    *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    *("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"),
+)
+_CONVOLUTIONS = {"causal_conv1d_fn": _convolve, "causal_conv1d_update": _convolve_step}
 
 
 @functools.cache
 def _on_the_kernels(stock_forward: Callable[..., Any]) -> Callable[..., Any]:
-    namespace = inspect.unwrap(stock_forward).__globals__ | REPLACEMENTS
-    del namespace["__name__"]  # with it, torch.compile would look the names up in the stock module
+    namespace = cloning.globals_of(stock_forward) | dict.fromkeys(_RULES, _delta_rule) | _CONVOLUTIONS
     if helper := namespace.get("causal_conv1d_forward"):
-        if not inspect.isfunction(helper):  # the `kernels` package, where installed, dresses it as a module
+        if isinstance(helper, torch.nn.Module):  # as the `kernels` package, where installed, dresses it
             helper = inspect.getclosurevars(helper.forward).nonlocals["func"]
-        namespace["causal_conv1d_forward"] = _with_globals(helper, namespace)
-    return _with_globals(stock_forward, namespace)
-
-
-def _with_globals(function: Any, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of `function` and of its decorators, in which the innermost has `namespace` as its globals."""
-    closure = function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        replaced = types.CellType(_with_globals(inner, namespace))
-        closure = tuple(replaced if cell.cell_contents is inner else cell for cell in closure)
-        namespace = function.__globals__
-    copy = types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+        namespace["causal_conv1d_forward"] = cloning.with_globals(helper, namespace)
+    return cloning.with_globals(stock_forward, namespace)

@@ -11,7 +11,15 @@ import torch
 from ...dispatch.frameworks import Array
 from .name import NAME
 
-LAYERS = frozenset(["DeepseekV3Attention", "DeepseekV32Attention", "GlmMoeDsaAttention"])
+LAYERS = frozenset(
+    [
+        "DeepseekV3Attention",
+        "DeepseekV32Attention",
+        "GlmMoeDsaAttention",
+        "Glm5NextTextAttention",
+        "KimiLinearAttention",
+    ]
+)
 
 EXPAND_FROM_QUERIES = 170
 """At DeepSeek's sizes, this many queries of dense attention take as many operations either way."""

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from ...dispatch.errors import UnsupportedError
-from . import batching, delta_net, latent, reader, survey
+from . import batching, delta_net, indexer, latent, reader, survey
 from .name import NAME
 
 STOCK = "_hrx_stock"
@@ -91,7 +91,12 @@ def _move_layer(module: Any) -> None:
     stock = _stock(module)
     if type(module).__name__ in delta_net.LAYERS:
         _replace_method(module, "forward", delta_net.Forward(module))
-        _replace_method(module.norm, "forward", partial(delta_net.norm_forward, module.norm))
+        norm = delta_net.norm_of(module)
+        _replace_method(norm, "forward", partial(delta_net.norm_forward, norm))
+    if type(module).__name__ in indexer.LAYERS:
+        _replace_method(module, "forward", indexer.IndexerForward(module))
+    if indexer.passes_indices(module):
+        _replace_method(module, "forward", indexer.AttentionForward(module))
     if survey.absorbs(module):
         _replace_method(module, "expand_kv", partial(latent.keep_latent, module))
     if any(map(survey.is_indexer, module.children())):

@@ -24,8 +24,8 @@ class Reader:
     def __init__(self, model: Any, layers: Sequence[survey.Layer], is_wrapper: bool) -> None:
         parameters = inspect.signature(type(model).forward).parameters.values()
         self.positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-        moved = [layer for layer in layers if layer.moves]
-        left = [layer for layer in layers if not layer.moves]
+        mixers = [layer for layer in layers if not survey.is_indexer(layer.module)]
+        moved = [layer for layer in mixers if layer.moves]
         self.has_delta_net = any(layer.kind in delta_net.LAYERS for layer in moved)
         self.has_attention = any(layer.kind not in delta_net.LAYERS for layer in moved)
         self.causal = any(
@@ -33,8 +33,8 @@ class Reader:
         )
         self.first_position = max(map(_first_position, model.modules()))
         self.reads = any(p.kind is p.VAR_KEYWORD for p in parameters) and (self.causal or not is_wrapper)
-        self.has_indexer = any(survey.is_indexer(layer.module) for layer in left)
-        self.stock_kinds = sorted({layer.kind for layer in left if not survey.is_indexer(layer.module)})
+        self.has_indexer = len(mixers) < len(layers)
+        self.stock_kinds = sorted({layer.kind for layer in mixers if not layer.moves})
 
     def before(self, model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, Arguments] | None:
         if model.config._attn_implementation != NAME:

@@ -9,9 +9,11 @@ import torch
 import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from . import delta_net, latent
+from . import cloning, delta_net, indexer, latent
 
 CACHE_PARAMETERS = frozenset(["cache", "cache_params", "past_key_values", "layer_past"])
+EAGER_ONLY = frozenset(["deepseek_v4"])
+"""These support no fused backend only because none takes their sinks together with a mask."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,15 @@ def find_layers(model: Any) -> list[Layer]:
         if isinstance(module, transformers.PreTrainedModel):
             owner = module
         elif type(module).__name__ in delta_net.LAYERS:
-            yield Layer(name, module, owner, True, "convolution, delta rule and gated norm")
+            reason = delta_net.reason_to_leave(module)
+            yield Layer(name, module, owner, not reason, reason or "convolution, delta rule and gated norm")
             return
+        elif type(module).__name__ in indexer.LAYERS:
+            reason = indexer.reason_to_leave(module)
+            yield Layer(name, module, owner, not reason, reason or "scores and selection")
+            return
+        elif type(module).__name__.endswith("Compressor") and takes_a_cache(module):
+            yield Layer(name, module, owner, False, "it pools its tokens in stock code")
         elif calls_the_interface(module) and id(getattr(module, "config", None)) in configs:
             yield Layer(name, module, owner, True, "attention" + " on the latents" * absorbs(module))
         elif calls_the_interface(module) or _is_innermost(module, _is_attention):
@@ -56,7 +65,9 @@ def takes_backends(module: Any) -> bool:
     return (
         isinstance(module, transformers.PreTrainedModel)
         and module._can_set_attn_implementation()
-        and bool(module._supports_sdpa or module._supports_flash_attn)
+        and bool(
+            module._supports_sdpa or module._supports_flash_attn or module.config.model_type in EAGER_ONLY
+        )
     )
 
 
@@ -69,8 +80,7 @@ def is_indexer(module: Any) -> bool:
 
 
 def calls_the_interface(module: Any) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return "ALL_ATTENTION_FUNCTIONS" in cloning.names_in_forward(module)
 
 
 def _mixes_tokens(module: Any) -> bool:

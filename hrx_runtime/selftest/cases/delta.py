@@ -45,14 +45,20 @@ def _rule(dtype: str, d: int, tokens: int | None, source: Source) -> Problem:
     return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype)
 
 
-def _packed_rule(source: Source) -> Problem:
-    """A prefill, an empty sequence and a decode."""
-    lengths = [source.size(45, 333), 0, 3]
-    arguments = rule_inputs(source, "float16", (1, sum(lengths), source.size(2, 6), 64), source.size(1, 2))
+def _rule_by_channel(source: Source) -> Problem:
+    arguments = rule_inputs(source, "bfloat16", (2, source.size(45, 333), source.size(1, 4), 128), 1)
+    arguments["g"] = -(source.rng.random(arguments["v"].shape, np.float32) ** 4)
+    return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, "bfloat16")
+
+
+def _packed_rule(dtype: str, d: int, lengths: list[int] | None, source: Source) -> Problem:
+    """By default a prefill, an empty sequence and a decode."""
+    lengths = lengths or [source.size(45, 333), 0, 3]
+    arguments = rule_inputs(source, dtype, (1, sum(lengths), source.size(2, 6), d), source.size(1, 2))
     arguments["initial_state"] = source.normal("float32", len(lengths), *arguments["initial_state"].shape[1:])
     arguments["cu_seqlens"] = np.cumsum([0, *lengths], dtype=np.int32)
     return replace(
-        _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, "float16"), batched=()
+        _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype), batched=()
     )
 
 
@@ -97,7 +103,10 @@ CASES: dict[str, Case] = {
     "delta decode d64 float16": partial(_rule, "float16", 64, 7),
     "delta decode d128 bfloat16": partial(_rule, "bfloat16", 128, 7),
     "delta decode with its norm": _normed_rule,
-    "delta packed": _packed_rule,
+    "delta prefill with a decay for each channel": _rule_by_channel,
+    "delta packed": partial(_packed_rule, "float16", 64, None),
+    "delta packed step float16": partial(_packed_rule, "float16", 128, [1, 0, 2, 1]),
+    "delta packed step bfloat16": partial(_packed_rule, "bfloat16", 128, [1, 0, 2, 1]),
     "delta step float16": partial(_rule, "float16", 128, 1),
     "delta step bfloat16": partial(_rule, "bfloat16", 128, 1),
     "delta step with many heads float16": partial(_wide_step, "float16"),

@@ -25,12 +25,12 @@ def _score_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return nmse(actual[~both_hidden], expected[~both_hidden])
 
 
-def _scores(dtype: str, source: Source) -> Problem:
+def _scores(dtype: str, d: int, k_dtype: str, source: Source) -> Problem:
     q_len, heads, pools = source.size(3, 37), source.size(4, 16), source.size(150, 1100)
     lengths, past = _lengths(pools)
     arrays: dict[str, Any] = {
-        "q": source.normal(dtype, 2, q_len, heads, 128),
-        "k": source.normal(dtype, 2, pools, 128),
+        "q": source.normal(dtype, 2, q_len, heads, d),
+        "k": source.normal(k_dtype, 2, pools, d),
         "weights": source.normal("float32", 2, q_len, heads),
         "kv_lens": lengths,
     }
@@ -68,7 +68,11 @@ def _mask(source: Source) -> Problem:
 
 
 CASES: dict[str, Case] = {
-    **{f"indexer_scores {dtype}": partial(_scores, dtype) for dtype in (*MATRIX_TYPES, "float32")},
+    **{
+        f"indexer_scores {dtype}": partial(_scores, dtype, 128, dtype) for dtype in (*MATRIX_TYPES, "float32")
+    },
+    **{f"indexer_scores d256 {dtype}": partial(_scores, dtype, 256, dtype) for dtype in MATRIX_TYPES},
+    "indexer_scores fp8": partial(_scores, "bfloat16", 128, "float8_e4m3fn"),
     "select_keys": _select,
     "indices_to_mask": _mask,
 }
