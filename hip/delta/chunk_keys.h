@@ -68,6 +68,8 @@ class InputKeys {
           if (two_terms_) remainders_[panel][i] = second_float16_terms(key);
           store_whole(staged.queries.chunk(row + i, index),
                       to_float16(scaled(queries_.run(i, panel), query_scales_.value[i])));
+          if (Format::dtype == DType::float32)
+            schedule_boundary();  // converted all at once, they would spill
         }
         staged.keys.store_by_row(row, index, directions_[panel]);
         if (two_terms_) staged.key_remainders.store_by_row(row, index, remainders_[panel]);
