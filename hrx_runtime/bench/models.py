@@ -33,7 +33,7 @@ DIFFERENCE_BOUND = 0.4
 class Model:
     name: str
     model_type: str
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, Any]
     """Where they differ from the defaults of transformers' config."""
     stock_attention: Sequence[str]
     in_pieces: bool = False
@@ -53,7 +53,12 @@ MODELS = (
         },
         ("sdpa",),
     ),
-    Model("Kimi-Linear-48B", "kimi_linear", {"num_local_experts": 32}, ("sdpa",)),
+    Model(
+        "Kimi-Linear-48B",
+        "kimi_linear",
+        {"num_local_experts": 32, "layer_types": ["linear_attention"] * (LAYERS - 1) + ["full_attention"]},
+        ("sdpa",),
+    ),
     Model("DeepSeek-V3.2", "deepseek_v32", {"first_k_dense_replace": LAYERS}, ("sdpa",), in_pieces=True),
 )
 

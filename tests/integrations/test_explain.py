@@ -19,6 +19,7 @@ def test_every_drop_in_call_has_its_kernel_functions_plan(qkv):
     dense = hrx.explain(hrx.attention, q, k, v)
     varlen = hrx.explain(hrx.attention, q[0], k[0], v[0], **packed)
     delta = hrx.explain(hrx.gated_delta_rule, q, k, v, g, -g)
+    kda = hrx.explain(hrx.gated_delta_rule, q, k, v, -q.abs(), -g)
     calls = {
         hrx.scaled_dot_product_attention: (dense, *(x.transpose(1, 2) for x in (q, k, v))),
         hrx.flash_attn_func: (dense, q, k, v),
@@ -31,6 +32,8 @@ def test_every_drop_in_call_has_its_kernel_functions_plan(qkv):
         vllm.flash_attn_varlen_func: (varlen, q[0], k[0], v[0], 20, offsets, 20, offsets),
         hrx.chunk_gated_delta_rule: (delta, q, k, v, g, -g),
         hrx.fused_recurrent_gated_delta_rule: (delta, q, k, v, g, None, None, -g),
+        hrx.chunk_kda: (kda, q, k, v, -q.abs(), -g),
+        hrx.fused_recurrent_kda: (kda, q, k, v, -q.abs(), -g),
     }
     assert set(calls) == set(OWN_EXPLAINERS)
     for function, (expected, *arguments) in calls.items():

@@ -182,7 +182,9 @@ class AttentionForward(cloning.Forward):
 @functools.cache
 def _selecting(stock_forward: Callable[..., Any], kind: str) -> Callable[..., Any]:
     select = _select_groups if kind == "DeepseekV4Indexer" else _select_tokens
-    return cloning.with_globals(stock_forward, cloning.globals_of(stock_forward) | dict.fromkeys(_SELECTIONS, select))
+    return cloning.with_globals(
+        stock_forward, cloning.globals_of(stock_forward) | dict.fromkeys(_SELECTIONS, select)
+    )
 
 
 @functools.cache
