@@ -31,6 +31,8 @@ from .integrations.sdpa import scaled_dot_product_attention
 from .integrations.switch import Switch, enable
 from .sparse.api import indexer_scores, indices_to_mask, select_keys, top_keys
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AliasError",
     "Graph",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from . import __version__
 from .isa import command as isa
 from .run import command as run
 from .selftest import libraries, machine
@@ -87,6 +88,7 @@ def _picture_file(text: str) -> Path:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hrx", description="Tools for the hrx_runtime kernels.")
+    parser.add_argument("--version", action="version", version=f"hrx_runtime {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     program = commands.add_parser(

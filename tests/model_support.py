@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 
 def import_with_torch_code(*packages):
@@ -21,6 +22,8 @@ def import_with_torch_code(*packages):
 import_with_torch_code("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 FLOAT32_BOUND = 1e-4
+RECENT_TRANSFORMERS = Version(transformers.__version__) >= Version("5.27")
+needs_recent_transformers = pytest.mark.skipif(not RECENT_TRANSFORMERS, reason="needs transformers 5.27")
 
 SHARED = {
     "vocab_size": 64,
@@ -80,7 +83,6 @@ RELATIVES = {
 }
 KDA = {"linear_head_dim": 16, "linear_num_heads": 4, "mlp_layer_types": ["dense", "dense"]}
 QWEN4 = DELTA | {
-    "layer_types": ["linear_attention", "indexed_attention"],
     "hc_lowrank": 8,
     "indexer_n_heads": 16,
     "indexer_kv_heads": 1,
@@ -97,7 +99,7 @@ NEWEST = {
     "qwen4_exp_text": QWEN4_EXPERTS,
     "glm5_next_text": SPARSE
     | KDA
-    | {"layer_types": QWEN4["layer_types"], "qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 2},
+    | {"layer_types": DELTA["layer_types"], "qk_rope_head_dim": 0, "head_dim": 0, "index_kpool": 2},
     "deepseek_v4": WINDOW
     | {
         "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],

@@ -2,6 +2,8 @@
 
 import json
 import re
+import tomllib
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -183,3 +185,10 @@ def test_bench_as_on_a_small_radeon(monkeypatch, tmp_path):
         None,
         list(card.sdpa_backends()),
     )
+
+
+def test_the_version_is_the_projects(capsys):
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.split() == ["hrx_runtime", project["version"]]

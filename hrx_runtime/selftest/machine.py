@@ -1,11 +1,11 @@
 """`hrx info`: what was built, and what was found on this machine."""
 
-import importlib.metadata
 import os
 import platform
 import sys
 from dataclasses import dataclass
 
+from .. import __version__
 from ..dispatch import targets
 from ..dispatch.operand import HOST, Device, Platform
 from .libraries import find_library
@@ -37,13 +37,6 @@ class Machine:
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<12} {fact}" for label, fact in self.facts.items())
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("hrx_runtime")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed; run from a source tree"
 
 
 def _kernels_for(device: Device) -> tuple[str, bool]:
@@ -95,7 +88,7 @@ def describe(wanted_library: str | None) -> Machine:
     library, without_gpu = find_library(wanted_library)
     built = [f"{folder} ({count} kernels)" for folder, count in targets.built_images().items()]
     facts = {
-        "hrx_runtime": _version(),
+        "hrx_runtime": __version__,
         "System": f"{platform.platform()}, Python {platform.python_version()}",
         "Built": ", ".join([*built, "simulator"]),
     }

@@ -11,6 +11,7 @@ import torch
 import transformers
 from model_support import (
     FLOAT32_BOUND,
+    RECENT_TRANSFORMERS,
     left_padded,
     relative_error,
     small_config,
@@ -94,6 +95,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", KINDS)
 def test_generate_gives_stocks_tokens(device, family, way):
+    if not RECENT_TRANSFORMERS and family == "qwen3_5_text" and way in ("prompt lookup", "an assistant"):
+        pytest.skip("this transformers takes no drafts back from a delta net")
     model, options = small_model(family, device), WAYS[way] | {"max_new_tokens": 22, "do_sample": False}
     tokens, mask = left_padded([13, 9] if way == "beams" else [13], device, vocabulary=6)
     if way == "an assistant":

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from model_support import small_model
+from model_support import needs_recent_transformers, small_model
 
 import hrx_runtime as hrx
 
@@ -36,6 +36,7 @@ def one_by_one(model, inputs):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
+@needs_recent_transformers
 def test_each_request_gets_the_tokens_that_stock_gives_it_alone(device, family):
     model, inputs = small_model(family, device), prompts()
     expected = one_by_one(model, inputs)
@@ -44,6 +45,7 @@ def test_each_request_gets_the_tokens_that_stock_gives_it_alone(device, family):
     assert not patch.left
 
 
+@needs_recent_transformers
 def test_full_layers_read_the_pages_in_place(device, monkeypatch):
     paged = []
 
@@ -58,6 +60,7 @@ def test_full_layers_read_the_pages_in_place(device, monkeypatch):
     assert all(paged[-2 * NEW_TOKENS :])
 
 
+@needs_recent_transformers
 def test_padded_steps_as_graphs_need_them(device, monkeypatch):
     model, inputs = small_model("gemma2", device), prompts()
     expected = one_by_one(model, inputs)
@@ -69,6 +72,7 @@ def test_padded_steps_as_graphs_need_them(device, monkeypatch):
     )
 
 
+@needs_recent_transformers
 def test_a_pickled_model_serves_and_an_undone_one_is_stocks():
     patch, inputs = hrx.patch(small_model("llama", attention="sdpa")), prompts()[1:2]
     tokens = generate_batch(pickle.loads(pickle.dumps(patch.model)), inputs)

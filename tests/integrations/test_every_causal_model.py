@@ -139,6 +139,7 @@ def test_right_or_refused(family):
         assert torch.equal(generated_logits(model), expected)
         return
     assert relative_error(generated_logits(model), expected) < BOUND
+    assert mixers or family not in FAMILIES | RELATIVES | NEWEST
     reported = [f"{name}." for name in patch.moved | patch.left]
     for mixer in (f"{name}." for name in mixers):
         assert any(mixer.startswith(name) or name.startswith(mixer) for name in reported), mixer

@@ -6,7 +6,15 @@ import pickle
 import pytest
 import torch
 import transformers
-from model_support import NEWEST, left_padded, logits_alone, relative_error, small_model, stepped_logits
+from model_support import (
+    NEWEST,
+    left_padded,
+    logits_alone,
+    needs_recent_transformers,
+    relative_error,
+    small_model,
+    stepped_logits,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hrx_runtime as hrx
@@ -17,6 +25,7 @@ each_family = pytest.mark.parametrize("family", NEWEST)
 
 
 @each_family
+@needs_recent_transformers
 def test_every_delta_net_indexer_and_attention_moves(family):
     model = small_model(family)
     patch = hrx.patch(model)
@@ -66,9 +75,8 @@ def test_packed_texts_stay_apart_or_are_refused(device, family):
     model, (tokens, _) = small_model(family, device), left_padded([40], device)
     expected = logits_alone(model, tokens, [17, 23])
     offsets = torch.tensor([0, 17, 40], device=device)
-    hrx.patch(model)
-    if family == "deepseek_v4":
-        with pytest.raises(hrx.UnsupportedError, match="Compressor layers run stock code"):
+    if hrx.patch(model).left:
+        with pytest.raises(hrx.UnsupportedError, match=r"(Compressor|Indexer) layers run stock code"):
             model(tokens, cu_seq_lens_q=offsets, use_cache=False)
     else:
         assert relative_error(model(tokens, cu_seq_lens_q=offsets, use_cache=False)[0], expected) < BOUND
@@ -85,6 +93,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", INDEXED)
+@needs_recent_transformers
 def test_no_tensor_of_queries_by_keys_is_made(family):
     model, (tokens, _) = small_model(family, dtype=torch.float16), left_padded([1100], "cpu")
 

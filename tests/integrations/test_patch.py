@@ -14,6 +14,7 @@ from model_support import (
     STOCK_MIXERS,
     cache_argument,
     left_padded,
+    needs_recent_transformers,
     relative_error,
     small_config,
     small_model,
@@ -149,6 +150,7 @@ def test_a_layer_that_mixes_tokens_in_stock_code_is_in_the_report(family):
     assert f"left 1 x {type(report.model.get_submodule(left)).__name__}" in str(report)
 
 
+@needs_recent_transformers
 def test_an_indexer_is_in_the_report():
     assert "model.layers.0.self_attn.indexer" in hrx.patch(small_model("glm_moe_dsa", index_topk=4096)).moved
     left = hrx.patch(small_model("glm_moe_dsa", index_topk=4097)).left

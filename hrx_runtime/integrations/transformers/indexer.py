@@ -49,9 +49,8 @@ def reason_to_leave(indexer: Any) -> str | None:
 
 
 def passes_indices(attention: Any) -> bool:
-    return type(attention).__name__ in SPARSE_ATTENTION and _MASK_BUILDER in cloning.names_in_forward(
-        attention
-    )
+    kind = type(attention)
+    return kind.__name__ in SPARSE_ATTENTION and _MASK_BUILDER in cloning.globals_of(kind.forward)
 
 
 def most_visible(attention: Any) -> int | None:

@@ -17,6 +17,9 @@ from .call import HOLDS_PACKED_TEXTS, Arguments, Call
 from .name import NAME
 from .texts import Texts
 
+PARTING_INDEXERS = frozenset(["DeepseekV32Indexer", "GlmMoeDsaIndexer"])
+"""Their stock code keeps packed texts apart. One that pools keys may do so across a boundary."""
+
 
 class Reader:
     """The two hooks of one model. `layers` are its own, and a wrapper has further models inside it."""
@@ -34,7 +37,7 @@ class Reader:
         self.first_position = max(map(_first_position, model.modules()))
         self.reads = any(p.kind is p.VAR_KEYWORD for p in parameters) and (self.causal or not is_wrapper)
         self.has_indexer = len(mixers) < len(layers)
-        self.stock_kinds = sorted({layer.kind for layer in mixers if not layer.moves})
+        self.stock_kinds = sorted({layer.kind for layer in layers if not layer.moves} - PARTING_INDEXERS)
 
     def before(self, model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, Arguments] | None:
         if model.config._attn_implementation != NAME:
