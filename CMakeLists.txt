@@ -3,9 +3,14 @@ project(hrx_runtime LANGUAGES CXX)
 
 option(HRX_TESTS "Build the C++ tests" OFF)
 option(HRX_WERROR "Treat warnings as errors" OFF)
-set(HRX_GFX11_ARCHS "gfx1100;gfx1151;gfx11-generic;gfx12-generic" CACHE STRING "AMD architectures to build")
-set(HRX_CUDA_ARCHS "80,90" CACHE STRING "NVIDIA architectures to build where nvcc is found; empty for none")
+set(HRX_GFX11_ARCHS native CACHE STRING "AMD architectures to build: native, all, or as gfx1100;gfx1151")
+set(HRX_CUDA_ARCHS native CACHE STRING "NVIDIA architectures, where nvcc is found: native, all, or as 80,90")
+set(HRX_IMAGES "" CACHE PATH "The kernels folder of another build of this source, whose GPU images to install")
 set(HRX_CLANG "" CACHE FILEPATH "A clang with the AMDGPU target and ld.lld beside it; ziglang's by default")
+
+if(MSVC)
+  message(FATAL_ERROR "The simulator needs GCC or Clang. On Windows, install a wheel: see docs/install.md.")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,7 +25,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-add_library(hrx_launcher STATIC csrc/overlap.cpp csrc/driver_cuda.cpp csrc/driver_hip.cpp csrc/driver_sim.cpp)
+add_library(hrx_launcher OBJECT csrc/overlap.cpp csrc/library.cpp csrc/driver_cuda.cpp csrc/driver_hip.cpp
+                                csrc/driver_sim.cpp)
 target_link_libraries(hrx_launcher PUBLIC ${CMAKE_DL_LIBS})
 
 file(GLOB layout_sources CONFIGURE_DEPENDS csrc/layouts/*.cpp)

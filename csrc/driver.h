@@ -8,6 +8,8 @@
 #include <string>
 #include <utility>
 
+#include "library.h"
+
 namespace hrx {
 
 // The numbers are DLPack's.
@@ -51,7 +53,7 @@ class Driver {
 };
 
 std::shared_ptr<Driver> open_cuda(int device_index);
-std::shared_ptr<Driver> open_hip(int device_index);
+std::shared_ptr<Driver> open_hip(int device_index, const Library& runtime);
 std::shared_ptr<Driver> open_simulator();
 
 // Whether an environment variable is set to something other than 0.

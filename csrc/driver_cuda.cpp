@@ -4,6 +4,12 @@
 namespace hrx {
 namespace {
 
+#ifdef _WIN32
+constexpr char kDriverLibrary[] = "nvcuda.dll";
+#else
+constexpr char kDriverLibrary[] = "libcuda.so.1";
+#endif
+
 // From cuda.h.
 constexpr int kMultiprocessorCount = 16, kL2CacheSize = 38, kComputeCapabilityMajor = 75,
               kComputeCapabilityMinor = 76;
@@ -32,7 +38,7 @@ struct KernelNodeParams {
 };
 
 struct CudaApi {
-  Library library{{"libcuda.so.1"}, "Install the NVIDIA driver."};
+  Library library{{kDriverLibrary}, "Install the NVIDIA driver."};
   int (*init)(unsigned) = library["cuInit"];
   int (*error_string)(int, const char**) = library["cuGetErrorString"];
   int (*version)(int*) = library["cuDriverGetVersion"];
@@ -41,7 +47,7 @@ struct CudaApi {
   int (*retain_primary_context)(void**, int) = library["cuDevicePrimaryCtxRetain"];
   int (*current_context)(void**) = library["cuCtxGetCurrent"];
   int (*set_context)(void*) = library["cuCtxSetCurrent"];
-  int (*load_module)(void**, const char*) = library["cuModuleLoad"];
+  int (*load_module)(void**, const void*) = library["cuModuleLoadData"];
   int (*get_function)(void**, void*, const char*) = library["cuModuleGetFunction"];
   int (*set_function_attribute)(void*, int, int) = library["cuFuncSetAttribute"];
   int (*function_attribute)(int*, int, void*) = library["cuFuncGetAttribute"];
@@ -87,7 +93,7 @@ class Cuda : public BatchingDriver {
               bool overlaps_previous) override {
     const OnDevice scope(*this);
     void *module, *function;
-    check(api_.load_module(&module, image_path.c_str()), "load", image_path);
+    check(api_.load_module(&module, read_image(image_path)), "load", image_path);
     check(api_.get_function(&function, module, ("hrx_" + name).c_str()), "find", name);
     check(api_.set_function_attribute(function, kMaxDynamicSharedBytes, dynamic_shared_bytes),
           "reserve shared memory for", name);

@@ -1,8 +1,3 @@
-#include <link.h>
-
-#include <string_view>
-#include <vector>
-
 #include "batch.h"
 #include "library.h"
 
@@ -34,37 +29,15 @@ struct KernelNodeParams {
 // On AMD's emulator, a graph launched again before its last run has ended never finishes under 6.3.
 constexpr std::pair kFirstWithGraphs = {6, 4};
 
-// torch ships its own copy of the runtime, and a stream or an address means something only to the copy that
-// made it. An array does not say which that was, so a second copy is refused.
-std::vector<std::string> runtime_names() {
-  std::vector<std::string> loaded;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t, void* loaded) {
-        const std::string_view path = library->dlpi_name;
-        if (path.substr(path.rfind('/') + 1).starts_with("libamdhip64")) {
-          static_cast<std::vector<std::string>*>(loaded)->emplace_back(path);
-        }
-        return 0;
-      },
-      &loaded);
-  if (loaded.size() > 1) {
-    throw std::runtime_error("two HIP runtimes are loaded, " + loaded[0] + " and " + loaded[1] +
-                             ". Import only one of torch and CuPy, or install builds for the same ROCm.");
-  }
-  if (!loaded.empty()) return loaded;
-  // The bare name comes only with a development package.
-  return {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"};
-}
-
 struct HipApi {
-  Library library{runtime_names(), "Install ROCm 6 or later, and put its lib folder on LD_LIBRARY_PATH."};
+  Library library;
   const char* (*error_string)(int) = library["hipGetErrorString"];
   int (*take_last_error)() = library["hipGetLastError"];
   int (*version)(int*) = library["hipRuntimeGetVersion"];
   int (*device_properties)(DeviceProperties*, int) = library["hipGetDevicePropertiesR0600"];
   int (*current_device)(int*) = library["hipGetDevice"];
   int (*set_device)(int) = library["hipSetDevice"];
-  int (*load_module)(void**, const char*) = library["hipModuleLoad"];
+  int (*load_module)(void**, const void*) = library["hipModuleLoadData"];
   int (*get_function)(void**, void*, const char*) = library["hipModuleGetFunction"];
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
                 void**) = library["hipModuleLaunchKernel"];
@@ -80,7 +53,7 @@ struct HipApi {
 
 class Hip : public BatchingDriver {
  public:
-  explicit Hip(int device_index) : device_(device_index) {
+  Hip(int device_index, const Library& runtime) : api_{runtime}, device_(device_index) {
     check(api_.device_properties(&properties_, device_), "open", "GPU " + std::to_string(device_));
     check(api_.version(&version_), "read", "its version");
   }
@@ -94,7 +67,7 @@ class Hip : public BatchingDriver {
   Kernel load(const std::string& image_path, const std::string& name, int threads, int, bool) override {
     const OnDevice scope(*this);
     void *module, *function;
-    check(api_.load_module(&module, image_path.c_str()), "load", image_path);
+    check(api_.load_module(&module, read_image(image_path)), "load", image_path);
     check(api_.get_function(&function, module, ("hrx_" + name).c_str()), "find", name);
     return {name, function, threads};
   }
@@ -198,6 +171,8 @@ class Hip : public BatchingDriver {
 
 }  // namespace
 
-std::shared_ptr<Driver> open_hip(int device_index) { return std::make_shared<Hip>(device_index); }
+std::shared_ptr<Driver> open_hip(int device_index, const Library& runtime) {
+  return std::make_shared<Hip>(device_index, runtime);
+}
 
 }  // namespace hrx

@@ -1,7 +1,5 @@
-// A shared library that stays open for the life of the process.
+// Shared libraries and files, on Linux and Windows. Every path is UTF-8.
 #pragma once
-
-#include <dlfcn.h>
 
 #include <stdexcept>
 #include <string>
@@ -9,24 +7,14 @@
 
 namespace hrx {
 
+// It stays open for the life of the process.
 class Library {
  public:
   // Opens the first of `names` that loads. `advice` tells the user what to do if none can be opened, or if
   // the library is too old to have a symbol.
-  Library(const std::vector<std::string>& names, const std::string& advice) : advice_(advice) {
-    std::string reasons;
-    for (const std::string& name : names) {
-      if ((handle_ = dlopen(name.c_str(), RTLD_NOW))) return;
-      reasons += dlerror() + std::string(". ");
-    }
-    throw std::runtime_error(reasons + advice_);
-  }
+  Library(const std::vector<std::string>& names, const std::string& advice);
 
-  void* address(const std::string& symbol) const {
-    void* found = dlsym(handle_, symbol.c_str());
-    if (!found) throw std::runtime_error(dlerror() + (". " + advice_));
-    return found;
-  }
+  void* address(const std::string& symbol) const;
 
   // Converts to the type of the function pointer that it initialises.
   struct Symbol {
@@ -42,5 +30,12 @@ class Library {
   std::string advice_;
   void* handle_;
 };
+
+// The path of each library in this process.
+std::vector<std::string> loaded_libraries();
+
+// The file's contents, kept for the life of the process. The GPU runtimes are given these and not the path,
+// which on Windows they would take to be in the system's code page.
+const void* read_image(const std::string& path);
 
 }  // namespace hrx

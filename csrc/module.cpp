@@ -80,6 +80,12 @@ void bind_drivers(py::module_& module) {
       .def("facts", &Driver::facts)
       .def("runtime_version", &Driver::runtime_version)
       .def("load", &Driver::load);
+  py::class_<Library>(module, "Library").def(py::init<std::vector<std::string>, std::string>());
+  module.def("loaded_libraries", [] {
+    py::list paths;  // as bytes, since a stranger's name need not be UTF-8
+    for (const std::string& path : loaded_libraries()) paths.append(py::bytes(path));
+    return paths;
+  });
   module.def("open_cuda", open_cuda);
   module.def("open_hip", open_hip);
   module.def("open_simulator", open_simulator);

@@ -9,7 +9,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tables} ${scrip
 execute_process(COMMAND ${Python_EXECUTABLE} ${script} sources ${generated} ${kernels}/instances.json
                 COMMAND_ERROR_IS_FATAL ANY)
 include(${generated}/instances.cmake)
-install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels)
+install(FILES ${kernels}/instances.json DESTINATION hrx_runtime/kernels COMPONENT images)
 
 function(add_simulator target)
   list(TRANSFORM gfx11_instances REPLACE ".+" "${generated}/\\0.cpp" OUTPUT_VARIABLE sources)
@@ -21,6 +21,29 @@ function(add_simulator target)
   install(TARGETS ${target} DESTINATION hrx_runtime/kernels)
 endfunction()
 add_simulator(simulator)
+
+# The images are the same for every system and every Python, so a set of wheels builds them once.
+if(HRX_IMAGES)
+  file(READ ${kernels}/instances.json ours)
+  file(READ ${HRX_IMAGES}/instances.json theirs)
+  if(NOT ours STREQUAL theirs)
+    message(FATAL_ERROR "The images in ${HRX_IMAGES} were built from another table of kernels.")
+  endif()
+  install(DIRECTORY ${HRX_IMAGES}/ DESTINATION hrx_runtime/kernels PATTERN simulator* EXCLUDE)
+  return()
+endif()
+
+find_program(HRX_NVCC nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
+if(HRX_NVCC)
+  set(has_nvcc --has-nvcc)
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/choose_targets.py
+                        "--amd=${HRX_GFX11_ARCHS}" "--nvidia=${HRX_CUDA_ARCHS}" ${has_nvcc}
+                OUTPUT_VARIABLE chosen COMMAND_ERROR_IS_FATAL ANY)
+string(JSON amd_archs GET "${chosen}" 0)
+string(JSON nvidia_archs GET "${chosen}" 1)
+message(STATUS "Building kernels for AMD [${amd_archs}] and NVIDIA [${nvidia_archs}]")
+add_custom_target(images)
 
 # One step of the script for one instance. OPTIONS go to the script, and the rest to add_custom_command.
 function(add_step step folder name source output)
@@ -38,7 +61,8 @@ endfunction()
 function(add_image_folder folder)
   file(MAKE_DIRECTORY ${kernels}/${folder} ${generated}/${folder})
   add_custom_target(${folder} ALL DEPENDS ${ARGN})
-  install(DIRECTORY ${kernels}/${folder} DESTINATION hrx_runtime/kernels)
+  add_dependencies(images ${folder})
+  install(DIRECTORY ${kernels}/${folder} DESTINATION hrx_runtime/kernels COMPONENT images)
 endfunction()
 
 # The chips of a generation share each kernel's optimised IR.
@@ -66,7 +90,7 @@ function(add_amd_images arch)
   set(previous_amd_folder ${arch} PARENT_SCOPE)
 endfunction()
 
-foreach(arch IN LISTS HRX_GFX11_ARCHS)
+foreach(arch IN LISTS amd_archs)
   add_amd_images(${arch})
 endforeach()
 
@@ -74,15 +98,12 @@ if(HRX_TESTS)
   include(tests/kernels/programs.cmake)
 endif()
 
-find_program(HRX_NVCC nvcc HINTS ENV CUDA_HOME PATH_SUFFIXES bin)
-if(HRX_NVCC AND HRX_CUDA_ARCHS)
+if(nvidia_archs)
   foreach(name IN LISTS nvidia_instances)
     set(image ${kernels}/nvidia/${name}.fatbin)
     add_step(nvidia nvidia ${name} ${generated}/${name}.cu ${image} DEPFILE ${generated}/nvidia/${name}.d
-             OPTIONS --nvcc=${HRX_NVCC} --archs=${HRX_CUDA_ARCHS})
+             OPTIONS --nvcc=${HRX_NVCC} --archs=${nvidia_archs})
     list(APPEND nvidia_images ${image})
   endforeach()
   add_image_folder(nvidia ${nvidia_images})
-else()
-  message(STATUS "Building without NVIDIA kernels")
 endif()

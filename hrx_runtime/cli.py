@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ def _require(extra: str, *modules: str) -> None:
 
 
 def _bench(args: argparse.Namespace) -> bool:
-    _require("bench", "torch", *(["matplotlib"] if args.chart else []))
+    _require("bench", "torch", "psutil", *(["matplotlib"] if args.chart else []))
     from .bench import runner
 
     if args.suite:
@@ -177,6 +178,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 if a check failed and 2 if the command could not run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows writes to a pipe or a file in a code page, which may lack a path's or a model's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
     try:
         return 0 if args.command(args) else 1

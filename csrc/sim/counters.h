@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "sim/wave.h"
+
 namespace hrx::sim {
 
 struct Counts {
@@ -27,6 +29,5 @@ void tally_wave(const void* lds, std::size_t lds_bytes);
 }  // namespace hrx::sim
 
 // Global loads count if they start in the `bytes` bytes from `watched`. Call these while no kernel runs.
-extern "C" __attribute__((visibility("default"))) void hrx_sim_start_counting(const void* watched,
-                                                                              std::size_t bytes);
-extern "C" __attribute__((visibility("default"))) void hrx_sim_stop_counting(hrx::sim::Counts* counts);
+HRX_EXPORT void hrx_sim_start_counting(const void* watched, std::size_t bytes);
+HRX_EXPORT void hrx_sim_stop_counting(hrx::sim::Counts* counts);

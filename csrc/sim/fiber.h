@@ -3,41 +3,38 @@
 
 #include <cstddef>
 
-#if !defined(__x86_64__) || defined(HRX_PORTABLE_FIBERS)
+#if !defined(_WIN32) && (!defined(__x86_64__) || defined(HRX_PORTABLE_FIBERS))
 #define HRX_UCONTEXT_FIBERS
 #include <ucontext.h>
 #endif
 
 namespace hrx::sim {
 
-class Context {
+class Fiber {
  public:
-  // The next switch to this context calls `entry`, which must never return, on the given stack.
-  void prepare(char* stack, std::size_t stack_bytes, void (*entry)());
-  void switch_to(Context& next);
+  // Stands for the calling thread, which needs one to switch to the others.
+  Fiber();
+  // The first switch to it calls `entry`, which must never return, on a stack above a guard page. Any thread
+  // may make that switch or a later one.
+  explicit Fiber(void (*entry)());
+  ~Fiber();
+  Fiber(const Fiber&) = delete;
+  Fiber& operator=(const Fiber&) = delete;
+
+  void switch_to(Fiber& next);
 
  private:
+#ifdef _WIN32
+  enum class Origin { created, converted_thread, callers_own } origin_;
+  void* fiber_;
+#else
+  char* stack_ = nullptr;
 #ifdef HRX_UCONTEXT_FIBERS
   ucontext_t context_;
 #else
   void* stack_pointer_;
 #endif
-};
-
-// Address space for one lane's stack, above a guard page.
-class Stack {
- public:
-  static constexpr std::size_t kBytes = 256 << 10;
-
-  Stack();
-  ~Stack();
-  Stack(const Stack&) = delete;
-  Stack& operator=(const Stack&) = delete;
-
-  char* base() const { return base_; }
-
- private:
-  char* base_;
+#endif
 };
 
 }  // namespace hrx::sim

@@ -17,11 +17,11 @@
 
 #define HRX_KERNEL(name, Type, resident_groups)                                                    \
   static_assert(sizeof(Type::Shared) <= 64 << 10, "gfx11 gives a workgroup 64 KiB of LDS");        \
-  extern "C" __attribute__((visibility("default"))) const hrx::sim::Kernel name = {                \
-      [](const void* params, void* shared) {                                                       \
-        Type::run(*static_cast<const Type::Params*>(params), *static_cast<Type::Shared*>(shared)); \
-      },                                                                                           \
-      Type::kThreads, sizeof(Type::Shared), sizeof(Type::Params)};
+  HRX_EXPORT const hrx::sim::Kernel name = {[](const void* params, void* shared) {                 \
+                                              Type::run(*static_cast<const Type::Params*>(params), \
+                                                        *static_cast<Type::Shared*>(shared));      \
+                                            },                                                     \
+                                            Type::kThreads, sizeof(Type::Shared), sizeof(Type::Params)};
 
 namespace hrx {
 

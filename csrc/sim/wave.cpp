@@ -1,6 +1,8 @@
 #include "sim/wave.h"
 
+#ifdef __linux__
 #include <sched.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -31,31 +33,28 @@ struct Stop {
 };
 
 struct Lane {
-  Stack stack;
-  Context context;
+  explicit Lane(void (*entry)()) : fiber(entry) {}
+
+  Fiber fiber;
   Stop stop;
-  void* data;
+  void* data = nullptr;
 };
 
 struct alignas(16) SharedChunk {
   char bytes[16];
 };
 
-// Runs one workgroup at a time on the calling thread.
+// Runs one workgroup at a time on the calling thread. After a fault it is spent: its lanes stand mid-kernel.
 class Workgroup {
  public:
-  const char* run(const Kernel& kernel, int group, const void* params, bool strict) {
+  const char* run(Fiber& scheduler, const Kernel& kernel, int group, const void* params, bool strict) {
     kernel_ = &kernel;
     params_ = params;
     // Allocated to size, so that AddressSanitizer sees an access past the end of LDS.
     shared_ = std::make_unique<SharedChunk[]>((kernel.shared_bytes + 15) / 16);
     if (strict) std::memset(shared_.get(), 0xff, kernel.shared_bytes);
-    while (std::ssize(lanes_) < kernel.threads) lanes_.push_back(std::make_unique<Lane>());
-    for (int thread = 0; thread < kernel.threads; ++thread) {
-      // Staggered, or every lane's frames would compete for the same cache sets.
-      Lane& lane = *lanes_[thread];
-      lane.context.prepare(lane.stack.base(), Stack::kBytes - thread % kLanes * 1152, enter);
-    }
+    while (std::ssize(lanes_) < kernel.threads) lanes_.push_back(std::make_unique<Lane>(enter));
+    scheduler_ = &scheduler;
     current = this;
     position.group = group;
 
@@ -80,13 +79,20 @@ class Workgroup {
     lane.stop = stop;
     lane.data = data;
     ++position.thread;
-    lane.context.switch_to(position.thread % kLanes ? lanes_[position.thread]->context : scheduler_);
+    lane.fiber.switch_to(position.thread % kLanes ? lanes_[position.thread]->fiber : *scheduler_);
   }
 
   static inline constinit thread_local Workgroup* current = nullptr;
 
  private:
   static void enter() {
+    // Staggered, or every lane's frames would compete for the same cache sets.
+    [[maybe_unused]] void* volatile gap = __builtin_alloca(position.thread % kLanes * 1152);
+    while (true) run_lane();
+  }
+
+  // Not inlined: the next launch may be on another thread, whose thread_local variables lie elsewhere.
+  [[gnu::noinline]] static void run_lane() {
     current->kernel_->run(current->params_, current->shared_.get());
     current->yield({}, nullptr);
   }
@@ -95,7 +101,7 @@ class Workgroup {
     const std::unique_ptr<Lane>* lanes = &lanes_[wave * kLanes];
     while (true) {
       position.thread = wave * kLanes;
-      scheduler_.switch_to(lanes[0]->context);
+      scheduler_->switch_to(lanes[0]->fiber);
       if (counting) tally_wave(shared_.get(), kernel_->shared_bytes);
       void* data[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -112,7 +118,7 @@ class Workgroup {
   const void* params_;
   std::unique_ptr<SharedChunk[]> shared_;
   std::vector<std::unique_ptr<Lane>> lanes_;
-  Context scheduler_;
+  Fiber* scheduler_;
 };
 
 // Mapping a workgroup's stacks costs more than a small launch, so they are kept between launches. There is no
@@ -136,10 +142,12 @@ class WorkgroupPool {
   std::atomic<Workgroup*> idle_[2 * kMostThreads] = {};
 };
 
-int thread_count(int groups) {
+int usable_cores() {
+#ifdef __linux__
   cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : kMostThreads;
-  return std::min({groups, cores, kMostThreads});
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::thread::hardware_concurrency();
 }
 
 }  // namespace
@@ -156,18 +164,20 @@ const char* hrx_sim_launch(const hrx::sim::Kernel* kernel, int groups, const voi
   std::atomic<const char*> first_fault = nullptr;
   const auto work = [&] {
     try {
+      Fiber scheduler;
       auto workgroup = pool.take();
       for (int group; !first_fault && (group = next_group++) < groups;) {
-        if (const char* fault = workgroup->run(*kernel, group, params, strict)) first_fault = fault;
+        if (const char* fault = workgroup->run(scheduler, *kernel, group, params, strict))
+          first_fault = fault;
       }
-      pool.give(std::move(workgroup));
+      if (!first_fault) pool.give(std::move(workgroup));
     } catch (const std::bad_alloc&) {
       first_fault = "out of memory for the lanes' stacks";
     }
   };
   {
     std::vector<std::jthread> helpers;
-    for (int i = thread_count(groups); i > 1; --i) helpers.emplace_back(work);
+    for (int i = std::min({groups, usable_cores(), kMostThreads}); i > 1; --i) helpers.emplace_back(work);
     work();
   }
   return first_fault;

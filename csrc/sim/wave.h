@@ -6,6 +6,12 @@
 
 #include <cstddef>
 
+#ifdef _WIN32
+#define HRX_EXPORT extern "C" __declspec(dllexport)
+#else
+#define HRX_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
 namespace hrx::sim {
 
 constexpr int kLanes = 32;
@@ -34,6 +40,5 @@ void wait_at_barrier(int site);
 
 // Runs `groups` workgroups. When `strict`, LDS starts as NaN and the order of waves varies.
 // Returns the first fault, or null.
-extern "C" __attribute__((visibility("default"))) const char* hrx_sim_launch(const hrx::sim::Kernel* kernel,
-                                                                             int groups, const void* params,
-                                                                             bool strict);
+HRX_EXPORT const char* hrx_sim_launch(const hrx::sim::Kernel* kernel, int groups, const void* params,
+                                      bool strict);

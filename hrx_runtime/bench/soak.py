@@ -1,14 +1,14 @@
 """Whether memory stays flat over many calls of changing lengths. Runs on the GPU, else on the simulator."""
 
 import ctypes
-import mmap
+import platform
 import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from ..attn.api import attention
@@ -27,9 +27,8 @@ class ProcessBytes(NamedTuple):
 
 
 def process_bytes() -> ProcessBytes:
-    return ProcessBytes(
-        *(int(pages) * mmap.PAGESIZE for pages in Path("/proc/self/statm").read_text().split()[:2])
-    )
+    memory = psutil.Process().memory_info()
+    return ProcessBytes(memory.vms, memory.rss)
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,8 @@ class Soak:
 def run(calls: int = 100_000) -> Soak:
     on_gpu = torch.cuda.is_available()
     call = _random_call("cuda", longest=8192) if on_gpu else _random_call("cpu", longest=64)
-    ctypes.CDLL(None).malloc_trim(0)  # a leak would first fill what earlier work freed and left resident
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # a leak would first fill what earlier work freed and left resident
     host_bytes, device_bytes, start = [], [], time.perf_counter()
     for _ in range(READINGS):
         for _ in range(calls // READINGS):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .operand import HOST, Device, Platform, packed_stride_bytes
+from .torch_shortcuts import shortcuts
 
 Array = Any
 """A NumPy, torch or CuPy array, or anything with DLPack."""
@@ -46,14 +47,13 @@ class Torch:
         torch, element = self._torch, getattr(self._torch, dtype)
         if device == HOST:
             return partial(torch.empty, shape, dtype=element, device="cpu")
-        # What Inductor calls, in a third of the time of torch.empty. It takes the current device.
-        stride_elements = packed_stride_bytes(shape, "uint8")
-        empty = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, stride_elements, element)
+        stride_elements, current_gpu = packed_stride_bytes(shape, "uint8"), shortcuts().current_gpu
+        empty = partial(shortcuts().empty_on_current_gpu, shape, stride_elements, element)
         if torch.cuda.device_count() == 1:
             return empty
 
         def allocate() -> Array:
-            if torch._C._cuda_getDevice() == device.ordinal:
+            if current_gpu() == device.ordinal:
                 return empty()
             with torch.cuda.device(device.ordinal):
                 return empty()
@@ -61,8 +61,7 @@ class Torch:
         return allocate
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
-        # What Triton and Inductor call; the public current_stream() builds an object each time.
-        return partial(self._torch._C._cuda_getCurrentRawStream, device.ordinal)
+        return partial(shortcuts().current_stream, device.ordinal)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(self._torch.from_dlpack(array).cpu())

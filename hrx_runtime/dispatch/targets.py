@@ -1,7 +1,7 @@
 """The kernels that were built, the targets that they were built for, and loading them onto a device."""
 
 import json
-import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from .. import _native
+from . import hip_runtime
+from .architectures import GENERIC_TARGETS
 from .errors import UnsupportedError
 from .operand import Device, Platform
 
@@ -59,18 +61,12 @@ class Target:
         return KERNEL_FOLDER / self.images.format(instance.name)
 
 
-SIMULATOR = Target("simulator", "gfx11", "simulator.so")
+SIMULATOR = Target("simulator", "gfx11", "simulator.dll" if sys.platform == "win32" else "simulator.so")
 
 HOPPER = "sm_90"
 """The architecture that runs the table's `hopper_only` kernels."""
 
-# What LLVM's generic targets cover.
-GFX11 = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153")
-GFX12 = ("gfx1200", "gfx1201")
-GENERIC_TARGETS = dict.fromkeys(GFX11, "gfx11-generic") | dict.fromkeys(GFX12, "gfx12-generic")
 FIRST_ROCM_WITH_GENERIC_IMAGES = (6, 4)
-
-AMD_DRIVER_NODE = Path("/dev/kfd")
 
 
 def built_images() -> dict[str, int]:
@@ -96,31 +92,17 @@ def target_for(architecture: str) -> Target:
     )
 
 
-def amd_driver_advice() -> str:
-    """HIP reports no device for either of these faults, and does not say why."""
-    if not AMD_DRIVER_NODE.exists():
-        return (
-            f" There is no {AMD_DRIVER_NODE}: load the amdgpu driver, or start the container with "
-            f"`--device {AMD_DRIVER_NODE} --device /dev/dri`."
-        )
-    if not os.access(AMD_DRIVER_NODE, os.R_OK | os.W_OK):
-        return (
-            f" This user may not open {AMD_DRIVER_NODE}: run `sudo usermod -aG render,video $USER`, "
-            "then log in again."
-        )
-    return ""
-
-
 @cache
 def driver_of(device: Device) -> _native.Driver:
     if device.platform == Platform.CPU:
         return _native.open_simulator()
     if device.platform == Platform.CUDA:
         return _native.open_cuda(device.ordinal)
+    runtime = hip_runtime.open_runtime()
     try:
-        return _native.open_hip(device.ordinal)
+        return _native.open_hip(device.ordinal, runtime)
     except RuntimeError as error:
-        raise RuntimeError(f"{error}{amd_driver_advice()}") from None
+        raise RuntimeError(f"{error}{hip_runtime.driver_advice()}") from None
 
 
 @cache
@@ -132,8 +114,11 @@ def target_of(device: Device) -> Target:
     )
 
 
-def _reinstall_for(amd_target: str) -> str:
-    return f"reinstall with `pip install . -C cmake.define.HRX_GFX11_ARCHS={amd_target}`"
+def _build_with(option: str) -> str:
+    """The install may be a wheel, and Windows has no other kind."""
+    if sys.platform == "win32":
+        return f"install a wheel built with `scripts/build-wheels -D{option}`, in the source tree under Linux"
+    return f"install from the source tree with `pip install . -C cmake.define.{option}`"
 
 
 def built_image(target: Target, instance: Instance) -> Path:
@@ -141,9 +126,9 @@ def built_image(target: Target, instance: Instance) -> Path:
     if image.exists():
         return image
     if target.family == "nvidia":
-        remedy = "reinstall with nvcc on PATH"
+        remedy = f"with nvcc on PATH, {_build_with('HRX_CUDA_ARCHS=all')}"
     else:
-        remedy = _reinstall_for(image.parent.name if target.architecture in GFX12 else target.architecture)
+        remedy = f"a wheel has every AMD target, or {_build_with('HRX_GFX11_ARCHS=all')}"
     raise UnsupportedError(f"this install has no kernels for {target.architecture}; {remedy}")
 
 
@@ -164,5 +149,5 @@ def load_kernel(device: Device, name: str) -> _native.Kernel:
         needed, found = (".".join(map(str, numbers)) for numbers in (FIRST_ROCM_WITH_GENERIC_IMAGES, version))
         raise RuntimeError(
             f"{error} Generic images need ROCm {needed} or later, and this is {found}: update it (with "
-            f"torch, install a newer ROCm build), or {_reinstall_for(target.architecture)}."
+            f"torch, install a newer ROCm build), or {_build_with(f'HRX_GFX11_ARCHS={target.architecture}')}."
         ) from None

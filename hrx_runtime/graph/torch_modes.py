@@ -35,20 +35,25 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
 
 
 def switches(on_operation: Handler, on_function: Handler) -> list[Switch]:
-    """What the modes' `__enter__` and `__exit__` do, as built-in calls that no interrupt can cut in two."""
     if "torch._dynamo" in sys.modules:
         on_operation = torch.compiler.disable(on_operation)
+    modes = _Operations(on_operation), _Functions(on_function)
+    try:
+        return _built_in_switches(*modes)
+    except AttributeError:  # torch has moved its private hooks
+        return [(mode.__enter__, partial(mode.__exit__, None, None, None)) for mode in modes]
+
+
+def _built_in_switches(operations: _Operations, functions: _Functions) -> list[Switch]:
+    """What the modes' `__enter__` and `__exit__` do, as built-in calls that no interrupt can cut in two."""
     state, hooks = vars(_python_dispatch), torch._C
     # They make torch.compile run its functions eagerly, where the modes see them.
     flags = {name: value for name, value in state.items() if name.startswith("_is_in_")}
     return [
         (partial(state.update, dict.fromkeys(flags, True)), partial(state.update, flags)),
         (
-            partial(hooks._push_on_torch_dispatch_stack, _Operations(on_operation)),
+            partial(hooks._push_on_torch_dispatch_stack, operations),
             partial(hooks._pop_torch_dispatch_stack, None),
         ),
-        (
-            partial(hooks._push_on_torch_function_stack, _Functions(on_function)),
-            hooks._pop_torch_function_stack,
-        ),
+        (partial(hooks._push_on_torch_function_stack, functions), hooks._pop_torch_function_stack),
     ]

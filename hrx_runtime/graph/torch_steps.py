@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 
+from ..dispatch.torch_shortcuts import private
 from .nodes import TorchStep, call_site
 from .regions import Region, region_of
+
+# The private one is built in, so an interrupt cannot leave it on.
+_inference_mode = private("_C._InferenceMode", torch.inference_mode)
 
 
 def tensors_in(value: object) -> Iterator[Any]:
@@ -70,7 +74,7 @@ def step_of(
     def repeat(*tensors: Any) -> None:
         replaced = any(map(operator.is_not, tensors, aliases))
         args, kwargs = _with_tensors(arguments, iter(tensors)) if replaced else usual
-        with torch._C._InferenceMode(True):  # a built-in context, which an interrupt cannot leave on
+        with _inference_mode(True):
             now = function(*args, **kwargs)
             fresh = [now] if isinstance(now, torch.Tensor) else list(tensors_in(now))
             if [tensor.shape for tensor in fresh] != shapes or (decides and _seen_by_python(now) != recorded):

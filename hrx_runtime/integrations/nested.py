@@ -6,6 +6,12 @@ from ..attn.api import attention
 from ..dispatch.frameworks import Array
 
 
+def _jagged_axis(x: Array) -> int:
+    from torch.fx.experimental.symbolic_shapes import is_nested_int
+
+    return [is_nested_int(extent) for extent in x.shape].index(True)
+
+
 def is_packed(query: Array, key: Array, value: Array, is_causal: bool, enable_gqa: bool) -> bool:
     """Whether one packed call serves, told without reading a length.
 
@@ -15,7 +21,7 @@ def is_packed(query: Array, key: Array, value: Array, is_causal: bool, enable_gq
 
     return bool(
         all(
-            x.layout == torch.jagged and x.ndim == 4 and x._ragged_idx == 2 and x.lengths() is None
+            x.layout == torch.jagged and x.ndim == 4 and _jagged_axis(x) == 2 and x.lengths() is None
             for x in (query, key, value)
         )
         and query.dtype != torch.float64
@@ -48,7 +54,7 @@ def attend_one_by_one(attend: Callable[..., Array], query: Array, key: Array, va
     if query.layout != torch.jagged or sizes[0] != batch:
         return torch.nested.as_nested_tensor(outs)
 
-    axis = query._ragged_idx - 1
+    axis = _jagged_axis(query) - 1
     rows = outs[0].new_zeros(query.values().shape[axis], *outs[0].movedim(axis, 0).shape[1:])
     result = torch.nested.nested_tensor_from_jagged(
         rows.movedim(0, axis), query.offsets(), query.lengths(), jagged_dim=axis + 1

@@ -114,7 +114,9 @@ def _path_row(name: str, path: dict[str, Any]) -> list[str]:
 def _select(architectures: list[str] | None, parts: list[str]) -> dict[str, dict[str, Figures]]:
     built = built_architectures()
     if not built:
-        raise ValueError("this install has no AMD kernels; reinstall with the default HRX_GFX11_ARCHS")
+        raise ValueError(
+            "this install has no AMD kernels; install a wheel, or build with HRX_GFX11_ARCHS=all"
+        )
     selected = {}
     for architecture in architectures or built:
         if architecture not in built:

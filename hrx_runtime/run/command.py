@@ -1,5 +1,6 @@
 """Starts the program with `boot/` on its path, and reports on all of its processes when it ends."""
 
+import ctypes
 import json
 import os
 import signal
@@ -25,9 +26,16 @@ def run(program: Sequence[str], is_module: bool, simulator: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="hrx-run-", ignore_cleanup_errors=True) as folder:
         path = os.pathsep.join(filter(None, [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, COUNTS_FOLDER: folder, SIMULATOR: "1" * simulator}
-        status = _wait_for([sys.executable, *["-m"] * is_module, *program], environment)
+        status = _wait_for([*_python(), *["-m"] * is_module, *program], environment)
         print(_report_on([file.read_text() for file in Path(folder).iterdir()]), file=sys.stderr)
+    if sys.platform == "win32":
+        return ctypes.c_int32(status).value  # a fault's code, such as 0xc0000005, is too large for sys.exit
     return status if status >= 0 else 128 - status
+
+
+def _python() -> list[str]:
+    is_embedded = any(Path(sys.executable).parent.glob("*._pth"))
+    return [sys.executable, str(BOOT_FOLDER / "start_embedded.py")] if is_embedded else [sys.executable]
 
 
 def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
@@ -36,6 +44,8 @@ def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
             signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),  # Ctrl-C reaches the program itself
             signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: program.terminate()),
         }
+        if sys.platform == "win32":
+            handlers[signal.SIGBREAK] = signal.signal(signal.SIGBREAK, signal.SIG_IGN)  # so does Ctrl-Break
         try:
             return program.wait()
         finally:

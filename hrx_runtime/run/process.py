@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import json
 import os
+import sys
+import uuid
 from pathlib import Path
 
 from ..integrations.switch import Switch, enable
@@ -14,13 +16,15 @@ SIMULATOR = "HRX_RUN_SIMULATOR"
 
 def start() -> None:
     switch = enable(simulator=bool(os.environ.get(SIMULATOR)))
-    _leave_counts(None)
-    atexit.register(_leave_counts, switch)
-    os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave_counts))
+    file = Path(os.environ[COUNTS_FOLDER], uuid.uuid4().hex)  # Windows soon reuses a process's id
+    _leave_counts(file, None)
+    atexit.register(_leave_counts, file, switch)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=lambda: atexit.unregister(_leave_counts))
 
 
-def _leave_counts(switch: Switch | None) -> None:
+def _leave_counts(file: Path, switch: Switch | None) -> None:
     """An empty file stands for a process that has not ended."""
     counts = "" if switch is None else json.dumps({"taken": switch.taken, "left": switch.left})
     with contextlib.suppress(FileNotFoundError):  # a process may outlive `hrx run`, and its folder
-        Path(os.environ[COUNTS_FOLDER], str(os.getpid())).write_text(counts)
+        file.write_text(counts)

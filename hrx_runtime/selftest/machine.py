@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 
 from .. import __version__
-from ..dispatch import targets
+from ..dispatch import hip_runtime, targets
+from ..dispatch.architectures import GENERIC_TARGETS
 from ..dispatch.operand import HOST, Device, Platform
 from .libraries import find_library
 from .radeons import driver_settings, find_radeons
@@ -24,7 +25,12 @@ VARIABLE_PREFIXES = (
     "PYTORCH_HIP_",
     "CUDA_VISIBLE",
 )
-ROCM_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/rocm7.2"
+ROCM_TORCH = "pip install --force-reinstall " + (
+    '"torch[device-all]" --index-url https://stable.repo.amd.com/rocm/whl-next/'
+    if sys.platform == "win32"
+    else "torch --index-url https://download.pytorch.org/whl/rocm7.2"
+)
+"""PyTorch's own index has ROCm builds for Linux alone."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +63,17 @@ def _kernels_for(device: Device) -> tuple[str, bool]:
 
 def why_torch_misses_the_radeon() -> str | None:
     """For a torch that was imported, or could not be, and sees no GPU. None if there is no card to miss."""
-    radeons = find_radeons()
+    radeons, torch = find_radeons(), sys.modules.get("torch")
     if not radeons:
+        if hip_runtime.system_name() == "WSL" and torch and torch.version.hip:  # there no card shows
+            return f"torch's ROCm {torch.version.hip} sees no GPU.{hip_runtime.driver_advice()}"
         return None
-    radeon = max(radeons, key=lambda one: one.architecture in targets.GENERIC_TARGETS)
-    if radeon.architecture and radeon.architecture not in targets.GENERIC_TARGETS:
+    radeon = max(radeons, key=lambda one: one.architecture in GENERIC_TARGETS)
+    if radeon.architecture and radeon.architecture not in GENERIC_TARGETS:
         return f"This machine has {radeon.name}, but the kernels need gfx11 or gfx12."
-    torch = sys.modules.get("torch")
     if torch and torch.version.hip:
         advice = (
-            targets.amd_driver_advice() or " Check HIP_VISIBLE_DEVICES, and that this torch is built for it."
+            f"{hip_runtime.driver_advice()} Check HIP_VISIBLE_DEVICES, and that this torch is built for it."
         )
         return (
             f"This machine has {radeon.name}, but torch's ROCm {torch.version.hip} does not see it.{advice}"
@@ -80,7 +87,9 @@ def _radeon_facts() -> dict[str, str]:
     for number, radeon in enumerate(find_radeons()):
         fault = radeon.known_fault()
         facts[f"Radeon {number}"] = f"{radeon}. {fault}" if fault else str(radeon)
-    return facts and facts | {"amdgpu": driver_settings()}
+    if facts and sys.platform == "linux":
+        facts["amdgpu"] = driver_settings()
+    return facts
 
 
 def describe(wanted_library: str | None) -> Machine:

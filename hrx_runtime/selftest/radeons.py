@@ -1,10 +1,16 @@
-"""The AMD GPUs that Linux knows of, whether or not any library can use them."""
+"""The AMD GPUs that the system knows of, whether or not any library can use them.
 
+The build reads this file too, so it imports nothing from the package.
+"""
+
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 SYSTEM = Path("/sys")
 AMD_VENDOR, DISPLAY_CLASS = "0x1002", "0x03"
+WINDOWS_DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 FIRMWARE = ("mes", "mec", "rlc", "sdma")
 DRIVER_SETTINGS = ("cwsr_enable", "mes", "noretry", "lockup_timeout")
 STRIX_HALO, BROKEN_MES = "gfx1151", 0x83
@@ -13,19 +19,23 @@ STRIX_HALO, BROKEN_MES = "gfx1151", 0x83
 @dataclass(frozen=True)
 class Radeon:
     architecture: str | None
-    """None until the amdgpu driver has taken it."""
+    """None until the amdgpu driver has taken it, and on Windows."""
     cache_kib: dict[int, int]
     """The largest cache of each level. The third is the Infinity Cache, which HIP does not report."""
     firmware: dict[str, int]
+    product: str | None = None
+    """Its name and its driver's version, which is all that Windows tells."""
 
     @property
     def name(self) -> str:
-        return f"an AMD GPU ({self.architecture})" if self.architecture else "an AMD GPU"
+        detail = self.architecture or self.product
+        return f"an AMD GPU ({detail})" if detail else "an AMD GPU"
 
     def __str__(self) -> str:
         caches = [f"L{level} {kib} KiB" for level, kib in sorted(self.cache_kib.items())]
         firmware = [f"{part.upper()} firmware {version:#x}" for part, version in self.firmware.items()]
-        return ", ".join([self.architecture or "not known to the compute driver", *caches, *firmware])
+        chip = self.architecture or self.product or "not known to the compute driver"
+        return ", ".join([chip, *caches, *firmware])
 
     def known_fault(self) -> str | None:
         # The low 12 bits are the scheduler's version.
@@ -65,7 +75,29 @@ def _radeon(device: Path) -> Radeon:
     return Radeon(None, {}, firmware)
 
 
+if sys.platform == "win32":
+    import winreg
+
+    def _in_the_registry() -> list[Radeon]:
+        radeons = []
+        with (
+            suppress(OSError),
+            winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, WINDOWS_DISPLAY_ADAPTERS) as adapters,
+        ):
+            for index in range(winreg.QueryInfoKey(adapters)[0]):
+                # Some of the keys are not adapters, and some may not be read.
+                with suppress(OSError), winreg.OpenKey(adapters, winreg.EnumKey(adapters, index)) as adapter:
+                    names = ("MatchingDeviceId", "DriverDesc", "DriverVersion")
+                    device, product, version = (winreg.QueryValueEx(adapter, name)[0] for name in names)
+                    if f"ven_{AMD_VENDOR[2:]}" in device.lower():
+                        radeons.append(Radeon(None, {}, {}, f"{product}, driver {version}"))
+        return radeons
+
+
 def find_radeons() -> list[Radeon]:
+    """WSL shows none."""
+    if sys.platform == "win32":
+        return _in_the_registry()
     return [
         _radeon(device)
         for device in sorted(SYSTEM.glob("bus/pci/devices/*"))

@@ -7,13 +7,20 @@ from pathlib import Path
 from .promises import Verdict
 
 NAME_WIDTH = 44
-FOLDERS = re.compile(r"(?<![\w.])(?!/dev/)(?:/[^\s/'\"]+)+/")
+POSIX_FOLDERS = r"(?!/dev/)(?:/[^\s/'\"]+)+/"
+# From a drive, a share or a known folder. A repr doubles each backslash, and Windows takes slashes too.
+WINDOWS_FOLDERS = (
+    r"(?:[A-Za-z]:|\\(?=\\)|/\.\.\./\.\.\.)(?:\\+[^\\/:*?\"<>|\n]+(?=\\)|[\\/]+[^\s\\/:\"]+)*[\\/]+"
+)
+FOLDERS = re.compile(rf"(?<![\w.])(?:{WINDOWS_FOLDERS}|{POSIX_FOLDERS})")
 
 
 def without_folders(text: str) -> str:
     """Leaves only a path's last part. Known folders go first: they may hold spaces or end in a name."""
-    for folder in sorted({sys.prefix, str(Path.cwd()), str(Path.home())} - {"/"}, key=len, reverse=True):
-        text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?!\w)", "/.../...", text)
+    known = {str(folder) for folder in (Path(sys.prefix), Path.cwd(), Path.home()) if folder.name}
+    for folder in sorted(known, key=len, reverse=True):
+        spellings = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]+", folder)))
+        text = re.sub(rf"(?<![\w.]){spellings}(?!\w)", "/.../...", text, flags=re.IGNORECASE)
     return FOLDERS.sub(".../", text)
 
 
@@ -25,7 +32,7 @@ class Report:
     def say(self, text: str) -> None:
         text = without_folders(text)
         print(text, flush=True)
-        with self.path.open("a", encoding="utf-8") as file:
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text + "\n")
 
     def row(self, status: str, name: str, details: str) -> None:

@@ -8,10 +8,13 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 LAST_LINES = 8
+DYING_SECONDS = 5
+"""A process that waits for a hung GPU may never end."""
 
 
 class CallError(Exception):
@@ -22,7 +25,7 @@ class CrashError(Exception):
     """The worker is gone."""
 
 
-def _serve(connection: Connection, log_path: str) -> None:
+def _serve(connection: Connection, log_path: Path) -> None:
     os.dup2(os.open(log_path, os.O_WRONLY), sys.stderr.fileno())  # where ROCm describes a fault
     while True:
         function, arguments = connection.recv()
@@ -32,12 +35,22 @@ def _serve(connection: Connection, log_path: str) -> None:
             connection.send((None, "".join(traceback.format_exception_only(error)).strip()))
 
 
+def cause_of_death(exit_code: int) -> str:
+    """Windows has no signals to die of. A fault's code there, such as 0xc0000005, is known in hexadecimal."""
+    if exit_code < 0:
+        return str(signal.strsignal(-exit_code))
+    return f"status {exit_code:#x}" if exit_code > 0xFF else f"status {exit_code}"
+
+
 class Worker:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
-        self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        # Windows would not let the child open a NamedTemporaryFile.
+        self._folder = tempfile.TemporaryDirectory(prefix="hrx-selftest-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "errors.log")
+        self._log.touch()
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._log.name), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._log), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -50,9 +63,7 @@ class Worker:
             result, error = self._connection.recv()
         except (EOFError, ConnectionError):
             self._process.join(seconds)
-            code = self._process.exitcode or 0
-            cause = signal.strsignal(-code) if code < 0 else f"status {code}"
-            raise self._crash(f"the process died ({cause})") from None
+            raise self._crash(f"the process died ({cause_of_death(self._process.exitcode or 0)})") from None
         if error:
             raise CallError(error)
         return result
@@ -60,9 +71,10 @@ class Worker:
     def close(self) -> None:
         self._process.kill()
         self._connection.close()
-        self._log.close()
+        self._process.join(DYING_SECONDS)  # on Windows the log cannot be removed while it is open
+        self._folder.cleanup()
 
     def _crash(self, cause: str) -> CrashError:
-        last_words = self._log.read().splitlines()[-LAST_LINES:]
+        last_words = self._log.read_text(errors="replace").splitlines()[-LAST_LINES:]
         self.close()
         return CrashError("\n".join([cause, *last_words]))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import zlib
 from pathlib import Path
 
 import pytest
@@ -11,15 +12,18 @@ import pytest
 from hrx_runtime.dispatch import targets
 
 DOUBLES = Path(__file__).with_name("doubles")
-ROOT = Path(__file__).parents[2]
+CSRC = Path(__file__).parents[2] / "csrc"
+SEARCH_PATH = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
 
 
 @pytest.fixture(scope="session")
 def runtime(tmp_path_factory):
+    if sys.platform == "win32":
+        return Path(os.environ["HIP_DOUBLE_LIBRARY"])  # scripts/test-wine builds it
     library = tmp_path_factory.mktemp("rocm") / "libamdhip64.so"
-    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-I{ROOT / 'csrc'}"]
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, *flags, DOUBLES / "hip_runtime.cpp", "-o", library, "-ldl"], check=True)
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-I{CSRC}"]
+    sources = DOUBLES / "hip_runtime.cpp", CSRC / "library.cpp"
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library, "-ldl"], check=True)
     return library
 
 
@@ -28,12 +32,18 @@ class Card:
         self.folder, self.log = folder, folder / "calls.log"
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(DOUBLES), *sys.path]),
-            "LD_LIBRARY_PATH": os.pathsep.join([str(runtime.parent), os.environ.get("LD_LIBRARY_PATH", "")]),
+            "PYTHONIOENCODING": "utf-8",
+            "HIP_DOUBLE_LIBRARY": str(runtime),
             "HIP_DOUBLE_LOG": str(self.log),
-            "HIP_DOUBLE_SIMULATOR": str(targets.KERNEL_FOLDER / "simulator.so"),
+            "HIP_DOUBLE_SIMULATOR": str(targets.KERNEL_FOLDER / targets.SIMULATOR.images),
             "HIP_DOUBLE_ARCHITECTURE": "gfx1100",
             "HIP_DOUBLE_VERSION": "70226015",
         }
+        self.search(runtime.parent)
+
+    def search(self, folder):
+        """Where the system looks for a library."""
+        self.environment[SEARCH_PATH] = os.pathsep.join([str(folder), os.environ.get(SEARCH_PATH, "")])
 
     def python(self, *scripts, status=0, **steering):
         """What the scripts print. `steering` sets the double's variables."""
@@ -42,7 +52,7 @@ class Card:
             env=self.environment | {f"HIP_DOUBLE_{name.upper()}": value for name, value in steering.items()},
             cwd=self.folder,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
@@ -56,6 +66,11 @@ class Card:
         """The arguments of each call of it."""
         lines = [line.partition(" ") for line in self.log.read_text().splitlines()]
         return [arguments for name, _, arguments in lines if name == function]
+
+    def images(self):
+        """The file of each code object that was loaded."""
+        files = {zlib.adler32(path.read_bytes()): path for path in targets.KERNEL_FOLDER.glob("*/*.hsaco")}
+        return [files[int(checksum)] for checksum in self.calls("hipModuleLoadData")]
 
 
 @pytest.fixture

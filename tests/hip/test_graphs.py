@@ -24,8 +24,8 @@ def test_a_repeated_plan_is_one_launch(card):
     card.python(DECODE, "cupy.current.stream = 0x1000", TWENTY)
     launches = card.calls("hipModuleLaunchKernel")
     assert len(launches) == 2 * 8
-    assert [f"{node} stream=0x1000" for node in card.calls("hipGraphAddKernelNode")] == launches[:2]
-    assert card.calls("hipGraphLaunch") == ["stream=0x1000"] * 12
+    assert [f"{node} stream=1000" for node in card.calls("hipGraphAddKernelNode")] == launches[:2]
+    assert card.calls("hipGraphLaunch") == ["stream=1000"] * 12
 
 
 @pytest.mark.parametrize("change", ["which = 1", "which, cupy.current.stream = 0, 0x1000"])
@@ -47,7 +47,7 @@ def test_other_arguments_or_another_stream_get_a_new_graph(card, change):
     ids=["changing arguments", "the caller's capture", "a capture on another stream", "ROCm 6.3"],
 )
 def test_when_launches_go_one_by_one(card, script, steering):
-    cleared = "import ctypes; assert ctypes.CDLL('libamdhip64.so').hipGetLastError() == 0"
+    cleared = "import ctypes, os; assert ctypes.CDLL(os.environ['HIP_DOUBLE_LIBRARY']).hipGetLastError() == 0"
     card.python(DECODE, script, cleared, **steering)
     assert (len(card.calls("hipModuleLaunchKernel")), card.calls("hipGraphCreate")) == (2 * 20, [])
 

@@ -1,10 +1,11 @@
 """`hrx selftest` and `hrx info` on their GPU path, with a card that works and cards that do not."""
 
 import re
+import sys
 
 
 def report_of(card):
-    return (card.folder / "hrx-selftest.txt").read_text()
+    return (card.folder / "hrx-selftest.txt").read_text(encoding="utf-8")
 
 
 def test_info(card):
@@ -35,7 +36,7 @@ def test_a_fault_that_needs_a_busy_card_is_found(card):
 def test_a_graph_that_loses_a_launch_is_found(card):
     card.hrx("selftest replayed")
     assert len(card.calls("hipGraphInstantiateWithFlags")) == 2
-    assert "stream=(nil)" not in card.calls("hipGraphLaunch")
+    assert "stream=0" not in card.calls("hipGraphLaunch")
     card.hrx("selftest replayed", fault="graph hrx_row_norm", status=1)
     assert re.search(r"not invariant: .* as one graph", report_of(card))
 
@@ -60,7 +61,8 @@ def test_an_error_is_reported(card):
 def test_a_crash_is_reported_and_the_other_checks_run(card):
     card.hrx("selftest causal_conv1d --quick", fault="abort hrx_causal_conv1d_w4", status=1)
     report = report_of(card)
-    assert re.search(r"CRASHED causal_conv1d width 4 +the process died \(Aborted\)\n +Memory access", report)
+    cause = r"status \w+" if sys.platform == "win32" else "Aborted"
+    assert re.search(rf"CRASHED causal_conv1d width 4 +the process died \({cause}\)\n +Memory access", report)
     assert re.search(r"ok +causal_conv1d width 7", report)
     assert "FAILED: 1 of 2 checks passed" in report
     assert ".../calls.log" in report

@@ -3,7 +3,7 @@
 add_simulator(simulator_gfx12)
 target_compile_definitions(simulator_gfx12 PRIVATE HRX_SIMULATE_GFX12)
 
-foreach(arch IN LISTS HRX_GFX11_ARCHS)
+foreach(arch IN LISTS amd_archs)
   install(DIRECTORY ${generated}/${arch} DESTINATION hrx_runtime/kernels/listings FILES_MATCHING PATTERN *.s)
 endforeach()
 

@@ -10,6 +10,7 @@ from support import needs_gpu
 from hrx_runtime.cli import main
 from hrx_runtime.selftest.cases import CASES
 from hrx_runtime.selftest.report import without_folders
+from hrx_runtime.selftest.worker import cause_of_death
 
 
 def test_every_check_passes_on_the_simulator_and_says_where_it_ran(tmp_path):
@@ -53,9 +54,19 @@ def test_refusals(tmp_path, capsys):
         ("load /srv/secret/env/gfx1100/rope.hsaco: bad", "load .../rope.hsaco: bad"),
         ("in '/home/Ann Lee/work/a.py' and /home/Ann Lee", "in '.../a.py' and .../..."),
         ("HRX_X=/srv/secret/a.so", "HRX_X=.../a.so"),
+        (r"load C:\Users\Ann Lee\env\rope.hsaco: bad", "load .../rope.hsaco: bad"),
+        (r"in 'D:\\secret\\a.py' and \\host\share\b.py", "in '.../a.py' and .../b.py"),
+        ("HRX_X=C:/secret/a.dll", "HRX_X=.../a.dll"),
         ("300 GB/s; no /dev/dri/renderD128", "300 GB/s; no /dev/dri/renderD128"),
     ],
 )
 def test_a_report_names_no_folder(monkeypatch, text, shown):
     monkeypatch.setattr(Path, "home", lambda: Path("/home/Ann Lee"))
     assert without_folders(text) == shown
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"), [(-6, "Aborted"), (3, "status 3"), (0xC0000005, "status 0xc0000005")]
+)
+def test_a_workers_death_is_named_as_its_system_names_it(code, cause):
+    assert cause_of_death(code) == cause

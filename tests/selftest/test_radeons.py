@@ -7,6 +7,7 @@ import torch
 
 from hrx_runtime.cli import main
 from hrx_runtime.demo import generation
+from hrx_runtime.dispatch import hip_runtime
 from hrx_runtime.selftest import libraries, radeons
 
 NODE = "class/kfd/kfd/topology/nodes"
@@ -92,3 +93,10 @@ def test_the_demo_says_that_it_leaves_a_card_unused(plug_in, capsys, monkeypatch
     plug_in()
     assert main(["demo"]) == 0
     assert "running on the CPU simulator. This machine has an AMD GPU (gfx1151)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("system", "advised"), [("WSL", True), ("Linux", False)])
+def test_wsl_shows_no_card_so_a_rocm_torch_is_sign_enough(plug_in, capsys, monkeypatch, system, advised):
+    monkeypatch.setattr(hip_runtime, "system_name", lambda: system)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    assert bool(re.search(r"Advice +torch's ROCm 7.2 sees no GPU.*WSL", info(capsys))) == advised

@@ -1,0 +1,39 @@
+"""Fails unless each wheel has all of the package's tracked files, and every kernel for every AMD target."""
+
+import json
+import runpy
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from zipfile import ZipFile
+
+ROOT = Path(__file__).resolve().parents[1]
+ALL_AMD = runpy.run_path(str(ROOT / "hip/choose_targets.py"))["ALL_AMD"]
+KERNELS = "hrx_runtime/kernels"
+
+
+def wanted_files(wheel: Path, table: dict[str, dict[str, object]]) -> Iterator[str]:
+    yield from subprocess.check_output(["git", "ls-files", "hrx_runtime"], cwd=ROOT, text=True).splitlines()
+    *_, python, _, system = wheel.stem.split("-")
+    if system == "win_amd64":
+        yield from (f"hrx_runtime/_native.{python}-win_amd64.pyd", f"{KERNELS}/simulator.dll")
+    else:
+        yield from (
+            f"hrx_runtime/_native.cpython-{python[2:]}-x86_64-linux-gnu.so",
+            f"{KERNELS}/simulator.so",
+        )
+    for name in (name for name, row in table.items() if "gfx11" in row):
+        yield from (f"{KERNELS}/{target}/{name}.{kind}" for target in ALL_AMD for kind in ("hsaco", "json"))
+
+
+def missing_from(wheel: Path) -> list[str]:
+    with ZipFile(wheel) as archive:
+        table = json.loads(archive.read(f"{KERNELS}/instances.json"))
+        return sorted(set(wanted_files(wheel, table)) - set(archive.namelist()))
+
+
+if __name__ == "__main__":
+    for wheel in map(Path, sys.argv[1:]):
+        if missing := missing_from(wheel):
+            sys.exit(f"{wheel.name} lacks {len(missing)} files: {', '.join(missing[:10])}")

@@ -1,0 +1,9 @@
+# Builds for Windows on Linux, with ziglang's clang. What it links needs only Windows's own C runtime.
+# The variable HRX_ZIG in the environment names the zig program.
+set(CMAKE_SYSTEM_NAME Windows)
+set(CMAKE_SYSTEM_PROCESSOR AMD64)
+set(CMAKE_CXX_COMPILER $ENV{HRX_ZIG} c++ -target x86_64-windows-gnu)
+set(CMAKE_RC_COMPILER $ENV{HRX_ZIG} rc)
+# Python's headers define MS_WIN64 only for Microsoft's compiler.
+set(CMAKE_CXX_FLAGS_INIT "-DMS_WIN64 -g0")
+set(CMAKE_MODULE_LINKER_FLAGS_INIT -s)
