@@ -27,13 +27,14 @@ def wanted_files(wheel: Path, table: dict[str, dict[str, object]]) -> Iterator[s
         yield from (f"{KERNELS}/{target}/{name}.{kind}" for target in ALL_AMD for kind in ("hsaco", "json"))
 
 
-def missing_from(wheel: Path) -> list[str]:
+def check(wheel: Path) -> None:
     with ZipFile(wheel) as archive:
         table = json.loads(archive.read(f"{KERNELS}/instances.json"))
-        return sorted(set(wanted_files(wheel, table)) - set(archive.namelist()))
+        missing = sorted(set(wanted_files(wheel, table)) - set(archive.namelist()))
+    if missing:
+        sys.exit(f"{wheel.name} lacks {len(missing)} files: {', '.join(missing[:10])}")
 
 
 if __name__ == "__main__":
-    for wheel in map(Path, sys.argv[1:]):
-        if missing := missing_from(wheel):
-            sys.exit(f"{wheel.name} lacks {len(missing)} files: {', '.join(missing[:10])}")
+    for wheel in sys.argv[1:]:
+        check(Path(wheel))

@@ -1,9 +1,8 @@
 """`hrx demo`, `hrx bench` and `hrx isa`, as a user runs them."""
 
+import importlib.metadata
 import json
 import re
-import tomllib
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -188,7 +187,6 @@ def test_bench_as_on_a_small_radeon(monkeypatch, tmp_path):
 
 
 def test_the_version_is_the_projects(capsys):
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert capsys.readouterr().out.split() == ["hrx_runtime", project["version"]]
+    assert capsys.readouterr().out.split() == ["hrx_runtime", importlib.metadata.version("hrx_runtime")]

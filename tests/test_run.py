@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -71,6 +72,21 @@ def test_the_cpu_is_left_to_torch_and_the_users_own_sitecustomize_still_runs(run
     status, printed, errors = run(ATTENDS, "program.py")
     assert (status, printed) == (0, "mine\n")
     assert errors.endswith("  1 x the tensors are on the CPU\n")
+
+
+@pytest.mark.parametrize("program", [["program.py"], ["-m", "program"]], ids=["script", "module"])
+def test_a_python_that_ignores_pythonpath(run, monkeypatch, tmp_path, program):
+    """A `._pth` file makes it so, as in ComfyUI's portable Python."""
+    (tmp_path / "python").symlink_to(sys.executable)
+    (tmp_path / "python._pth").write_text("\n".join([".", *sys.path, "import site"]))
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    )
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    source = f"{ATTENDS}\n    import sys; print(__name__, sys.argv[1:], sys.flags.isolated)"
+    status, printed, errors = run(source, "--simulator", *program, "-m")
+    assert (status, printed) == (0, "__main__ ['-m'] 1\n"), errors
+    assert "hrx: 1 attention calls ran on the kernels" in errors
 
 
 def test_a_killed_program_gives_the_shells_status(run):
