@@ -1,4 +1,7 @@
-"""Fails unless each wheel has all of the package's tracked files, and every kernel for every AMD target."""
+"""Fails if a wheel lacks a tracked file of the package or a kernel for an AMD target, or needs the build.
+
+The backend leaves some files out without a word, such as those in any folder named `*.dist-info`.
+"""
 
 import json
 import runpy
@@ -9,6 +12,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 ROOT = Path(__file__).resolve().parents[1]
+BUILD_FOLDER = ROOT / "build/wheels"
 ALL_AMD = runpy.run_path(str(ROOT / "hip/choose_targets.py"))["ALL_AMD"]
 KERNELS = "hrx_runtime/kernels"
 
@@ -31,8 +35,11 @@ def check(wheel: Path) -> None:
     with ZipFile(wheel) as archive:
         table = json.loads(archive.read(f"{KERNELS}/instances.json"))
         missing = sorted(set(wanted_files(wheel, table)) - set(archive.namelist()))
-    if missing:
-        sys.exit(f"{wheel.name} lacks {len(missing)} files: {', '.join(missing[:10])}")
+        if missing:
+            sys.exit(f"{wheel.name} lacks {len(missing)} files: {', '.join(missing[:10])}")
+        for name in archive.namelist():
+            if name.endswith(".so") and bytes(BUILD_FOLDER) in archive.read(name):
+                sys.exit(f"{name} of {wheel.name} names {BUILD_FOLDER}, and may look for libraries there")
 
 
 if __name__ == "__main__":
