@@ -18,7 +18,7 @@
 
 namespace hrx::sim {
 
-constinit thread_local Position position;
+constinit thread_local Position position{};
 
 namespace {
 
