@@ -25,10 +25,12 @@ std::string to_utf8(std::wstring_view text) {
   return {bytes.begin(), bytes.end()};
 }
 
-// A library that is named by its path finds its own dependencies beside it.
+// Searches as Python does, so never in the working folder, where a stranger's file may lie. A library that is
+// named by its path finds its own dependencies beside it.
 void* open_library(const std::string& name) {
   const std::filesystem::path path = from_utf8(name);
-  return LoadLibraryExW(path.c_str(), nullptr, path.is_absolute() ? LOAD_WITH_ALTERED_SEARCH_PATH : 0);
+  const DWORD beside = path.is_absolute() ? LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR : 0;
+  return LoadLibraryExW(path.c_str(), nullptr, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | beside);
 }
 
 void* find_symbol(void* library, const std::string& symbol) {

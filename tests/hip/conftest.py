@@ -13,7 +13,6 @@ from hrx_runtime.dispatch import targets
 
 DOUBLES = Path(__file__).with_name("doubles")
 CSRC = Path(__file__).parents[2] / "csrc"
-SEARCH_PATH = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +42,10 @@ class Card:
 
     def search(self, folder):
         """Where the system looks for a library."""
-        self.environment[SEARCH_PATH] = os.pathsep.join([str(folder), os.environ.get(SEARCH_PATH, "")])
+        if sys.platform == "win32":
+            self.environment["HIP_DOUBLE_FOLDER"] = str(folder)
+        else:
+            self.environment["LD_LIBRARY_PATH"] = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"
 
     def python(self, *scripts, status=0, **steering):
         """What the scripts print. `steering` sets the double's variables."""

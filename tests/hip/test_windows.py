@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +41,15 @@ def test_a_radeon_is_told_from_other_adapters_and_sent_to_amds_torch(plug_in):
     plug_in("0002", MatchingDeviceId=r"PCI\VEN_1002&DEV_744C", DriverDesc="RX 7900", DriverVersion="32.0")
     assert [str(radeon) for radeon in radeons.find_radeons()] == ["RX 7900, driver 32.0"]
     assert re.search(r"\(RX 7900, driver 32.0\), but torch .*amd.com", machine.why_torch_misses_the_radeon())
+
+
+def test_a_runtime_in_the_working_folder_is_not_loaded(card, runtime):
+    shutil.copy(runtime, card.folder)
+    card.search(Path(sys.prefix))
+    load = "from hrx_runtime.dispatch import hip_runtime; hip_runtime.open_runtime()"
+    assert "Install AMD's ROCm build of torch" in card.python(load, status=1)
+    card.search(card.folder)
+    card.python(load)
 
 
 def hrx(*arguments, **environment):
