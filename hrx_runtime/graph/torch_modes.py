@@ -49,11 +49,10 @@ def _built_in_switches(operations: _Operations, functions: _Functions) -> list[S
     state, hooks = vars(_python_dispatch), torch._C
     # They make torch.compile run its functions eagerly, where the modes see them.
     flags = {name: value for name, value in state.items() if name.startswith("_is_in_")}
+    pop_operations = partial(hooks._pop_torch_dispatch_stack, None)
+    vars(pop_operations)["mode"] = operations  # torch 2.9 uses a mode after dropping its own reference
     return [
         (partial(state.update, dict.fromkeys(flags, True)), partial(state.update, flags)),
-        (
-            partial(hooks._push_on_torch_dispatch_stack, operations),
-            partial(hooks._pop_torch_dispatch_stack, None),
-        ),
+        (partial(hooks._push_on_torch_dispatch_stack, operations), pop_operations),
         (partial(hooks._push_on_torch_function_stack, functions), hooks._pop_torch_function_stack),
     ]
