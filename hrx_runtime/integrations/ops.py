@@ -65,7 +65,8 @@ class _Overload:
         torch.library.register_fake(f"hrx::{name}", self._fake, lib=_LIBRARY)
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
-        return {**self.defaults, **dict(zip(self.types, args, strict=False))}
+        names = list(self.types)[: len(args)]  # torch 2.9's Dynamo takes `strict=False` for True
+        return {**self.defaults, **dict(zip(names, args, strict=False))}
 
     def _schema(self) -> str:
         declarations = []
@@ -151,7 +152,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _as_tensor(name: str, value: Any) -> Array:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
     if value and isinstance(value[0], torch.Tensor):
         return torch.stack(value)

@@ -56,7 +56,7 @@ def _override(device_type: str, stock: Callable[..., Array]) -> Callable[..., Ar
 
     def attend(keys: Any, *args: Any, **options: Any) -> Array:
         if device_type not in _taken_types:
-            if type(args[0]) is not torch.Tensor and torch.compiler.is_compiling():
+            if type(args[0]).__name__ in _TRACING_CLASSES:  # torch 2.9's is_compiling() is False here
                 _compiled_without.add(device_type)
             reason: str | None = "the tensors are on the CPU"
         elif (reason := _reason_to_leave(keys, *args)) is None:

@@ -18,7 +18,8 @@ def refuse_dropout(name: str, probability: float) -> None:
 
 def plain(value: Any) -> Any:
     """The peers take a tensor where they want a number, or two of them, and read it on the host."""
-    if isinstance(value, int | float) or not hasattr(value, "tolist"):  # Dynamo's symbols have no hasattr
+    # Dynamo's symbols have no hasattr, and torch 2.9's cannot trace `int | float`.
+    if isinstance(value, (int, float)) or not hasattr(value, "tolist"):
         return value
     return value.item() if math.prod(value.shape) == 1 else value.tolist()
 

@@ -10,7 +10,7 @@ NAME_WIDTH = 44
 POSIX_FOLDERS = r"(?!/dev/)(?:/[^\s/'\"]+)+/"
 # From a drive, a share or a known folder. A repr doubles each backslash, and Windows takes slashes too.
 WINDOWS_FOLDERS = (
-    r"(?:[A-Za-z]:|\\(?=\\)|/\.\.\./\.\.\.)(?:\\+[^\\/:*?\"<>|\n]+(?=\\)|[\\/]+[^\s\\/:\"]+)*[\\/]+"
+    r"(?:[A-Za-z]:|\\(?=\\)|/\.\.\./\.\.\.)(?:\\+[^\\/:*?\"<>|\n]+(?<! )(?=\\)|[\\/]+[^\s\\/:\"]+)*[\\/]+"
 )
 FOLDERS = re.compile(rf"(?<![\w.])(?:{WINDOWS_FOLDERS}|{POSIX_FOLDERS})")
 

@@ -14,7 +14,7 @@ def score_options(
 ) -> dict[str, Any]:
     """`attention`'s options. In FlashAttention any negative number turns off a window's side or the cap."""
     window = (-1, -1) if window_size is None else plain(window_size)
-    if isinstance(window, tuple | list):
+    if isinstance(window, (tuple, list)):
         window = tuple([_at_least(-1, side) for side in window])
     return {
         "scale": plain(softmax_scale),
@@ -33,4 +33,4 @@ def with_lse_by_head(result: Any, has_lse: bool) -> Any:
 def _at_least(lowest: float, value: Any) -> Any:
     """What is not a number passes, for `attention` to refuse by name."""
     number = plain(value)
-    return lowest if isinstance(number, int | float) and number < lowest else number
+    return lowest if isinstance(number, (int, float)) and number < lowest else number
