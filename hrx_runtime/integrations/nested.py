@@ -7,6 +7,8 @@ from ..dispatch.frameworks import Array
 
 
 def _jagged_axis(x: Array) -> int:
+    if hasattr(x, "_ragged_idx"):  # private, but torch.compile cannot trace the public way
+        return int(x._ragged_idx)
     from torch.fx.experimental.symbolic_shapes import is_nested_int
 
     return [is_nested_int(extent) for extent in x.shape].index(True)

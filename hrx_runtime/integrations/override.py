@@ -194,6 +194,7 @@ def _install() -> None:
     for device_type, keys in _KEYS.items():
         for key in reversed(keys):
             _ATEN.impl(_TORCHS, _override(device_type, stock[key].call_boxed), key.name, with_keyset=True)
+    getattr(_TORCHS, "_dispatch_cache", {}).clear()  # where an earlier compilation noted who serves each key
 
 
 _install()

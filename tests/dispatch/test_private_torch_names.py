@@ -14,6 +14,7 @@ from hrx_runtime.dispatch.frameworks import Torch
 from hrx_runtime.dispatch.operand import Device, Platform
 from hrx_runtime.dispatch.torch_shortcuts import shortcuts
 from hrx_runtime.graph import torch_modes, torch_steps
+from hrx_runtime.integrations import nested
 from hrx_runtime.integrations.compiling import FUNCTIONS
 
 GPU_FUNCTIONS = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
@@ -79,6 +80,13 @@ def test_a_graph_follows_torch_through_the_public_modes(monkeypatch):
     x.normal_()
     plan.run()
     assert torch.equal(out, hrx.l2_norm(x + 1))
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_jagged_axis_is_read_from_the_shape(axis):
+    x = torch.nested.nested_tensor([torch.ones(3, 2, 4), torch.ones(5, 2, 4)], layout=torch.jagged)
+    x = x.transpose(1, 2) if axis == 2 else x
+    assert nested._jagged_axis(SimpleNamespace(shape=x.shape)) == x._ragged_idx == axis
 
 
 def test_compiled_code_calls_the_kernels_if_dynamo_ignores_its_attributes(monkeypatch):

@@ -168,7 +168,7 @@ class IndexerForward(cloning.Forward):
         self.names = list(inspect.signature(type(layer).forward).parameters)[1:]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        arguments = dict(zip(self.names[: len(args)], args, strict=False)) | kwargs
         arguments["cache"] = _ScoringCache(arguments.get("cache"), arguments["hidden_states"].dtype)
         return self.function(self.layer, **arguments)
 

@@ -45,7 +45,7 @@ class Reader:
             return None
         if not self.reads:
             return None
-        arguments = dict(zip(self.positional, args, strict=False)) | kwargs
+        arguments = dict(zip(self.positional[: len(args)], args, strict=False)) | kwargs
         if "write_index" in arguments:
             changes = batching.changes(arguments)
         elif "input_ids" not in self.positional and "inputs_embeds" not in self.positional:
