@@ -42,7 +42,7 @@ def _summarise(call: Call, mask: Operand, tile_rows: int, fields: Fields) -> Fie
     def varies(axis: int) -> bool:
         return mask.rank >= -axis and mask.shape[axis] > 1 and mask.stride_bytes[axis] != 0
 
-    sequences = request.sequences if varies(-4) or request.kv_lens else 1
+    sequences = request.sequences if varies(-4) or request.kv_lens or request.cu_seqlens_k else 1
     heads = request.kv_heads if varies(-3) else 1
     tiles = ceil_div(request.q_len * request.head_ratio, tile_rows)
     words = request.key_bound // SUMMARY_WORD_KEYS + 2  # a tile's keys may start within a word

@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from cache_layouts import offsets, packed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOAT8, assert_accurate, assert_same_bits, each_16_bit_type, each_type, normal, random_qkv
@@ -279,3 +280,13 @@ def test_a_masks_summary_changes_no_bit(backend, rng, retune, keys, window, addi
     retune(prepasses, "SUMMARY_BYTES", 0)
     assert launches(backend, "summarise", q, k, v, **options) == 0
     assert_same_bits(backend.attention(q, k, v, **options), summarised)
+
+
+@pytest.mark.parametrize("layout", ["kv_lens", "cu_seqlens_k"])
+def test_sequences_of_other_lengths_do_not_share_a_masks_summary(backend, rng, layout):
+    q, k, v = random_qkv(rng, 20, 150, heads=(4, 2), batch=2)
+    lengths, options = [30, 150], {"mask": rng.random(150) < 0.5, "causal": True}
+    expected = backend.attention(q[1:], k[1:], v[1:], **options)
+    if layout == "cu_seqlens_k":
+        k, v, lengths = packed(k, lengths), packed(v, lengths), offsets(lengths)
+    assert_same_bits(backend.attention(q, k, v, **options, **{layout: lengths})[1:], expected)
