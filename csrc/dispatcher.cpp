@@ -65,22 +65,25 @@ int token_axis_of(const Operand& operand, const Parameter& parameter) {
 }  // namespace
 
 Dispatcher::Dispatcher(std::vector<Parameter> parameters, int packed_by, py::object adapt,
-                       py::object make_plan)
+                       py::object make_plan, py::object differentiate)
     : parameters_(std::move(parameters)),
       packed_by_(packed_by),
       adapt_(std::move(adapt)),
-      make_plan_(std::move(make_plan)) {}
+      make_plan_(std::move(make_plan)),
+      differentiate_(std::move(differentiate)) {}
 
 py::object Dispatcher::call(const py::tuple& arguments, const py::tuple& options) {
   if (const py::handle interceptor = Interception::interceptor()) {
     return call_python(interceptor, this, arguments, options);
   }
-  std::vector<Operand> operands = describe_all(arguments);
+  std::vector<Operand> operands = describe_all(arguments, true);
   const std::shared_ptr<Plan> plan = find_plan(operands, options);
+  if (std::ranges::any_of(operands, &Operand::needs_gradient))
+    return call_python(differentiate_, arguments, options);
   return plan->run(arguments, std::move(operands));
 }
 
-std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments) const {
+std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments, bool takes_gradients) const {
   constexpr std::size_t kUsualBuffers = 6;
   if (arguments.size() != parameters_.size()) throw py::value_error("wrong number of arrays");
   std::vector<Operand> operands;
@@ -89,7 +92,7 @@ std::vector<Operand> Dispatcher::describe_all(const py::tuple& arguments) const 
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const py::handle argument = PyTuple_GET_ITEM(arguments.ptr(), i);
     if (argument.is_none()) continue;
-    operands[i] = describe(argument, parameters_[i].name);
+    operands[i] = (takes_gradients ? describe_with_gradient : describe)(argument, parameters_[i].name);
     if (!operands[i].present())
       operands[i] = describe(call_python(adapt_, i, arguments), parameters_[i].name);
   }

@@ -22,11 +22,13 @@ class Dispatcher {
  public:
   // `adapt(index, arguments)` turns a list or a foreign array into something that describe() takes.
   // `make_plan(operands, options)` validates and plans. Token axes count only in calls that give the argument
-  // `packed_by`, or in all if it is -1.
-  Dispatcher(std::vector<Parameter> parameters, int packed_by, py::object adapt, py::object make_plan);
+  // `packed_by`, or in all if it is -1. `differentiate(arguments, options)` stands in for a valid call that
+  // needs a gradient.
+  Dispatcher(std::vector<Parameter> parameters, int packed_by, py::object adapt, py::object make_plan,
+             py::object differentiate);
 
   py::object call(const py::tuple& arguments, const py::tuple& options);
-  std::vector<Operand> describe_all(const py::tuple& arguments) const;
+  std::vector<Operand> describe_all(const py::tuple& arguments, bool takes_gradients) const;
   // The operands as they would be with the most tokens of their bucket. Empty if the call is in no bucket.
   std::vector<Operand> widened(const std::vector<Operand>& operands) const;
   std::size_t cached_plans() const { return plans_.size(); }
@@ -38,7 +40,7 @@ class Dispatcher {
 
   std::vector<Parameter> parameters_;
   int packed_by_;
-  py::object adapt_, make_plan_;
+  py::object adapt_, make_plan_, differentiate_;
   std::unordered_map<std::string, std::shared_ptr<Plan>> plans_;
 };
 

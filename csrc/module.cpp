@@ -153,9 +153,9 @@ void bind_plans(py::module_& module) {
            "any_length"_a, "token_axis"_a);
   py::class_<Parameter>(module, "Parameter").def(py::init<std::string, int, int, std::optional<int>>());
   py::class_<Dispatcher>(module, "Dispatcher")
-      .def(py::init<std::vector<Parameter>, int, py::object, py::object>())
+      .def(py::init<std::vector<Parameter>, int, py::object, py::object, py::object>())
       .def("call", &Dispatcher::call)
-      .def("describe_all", &Dispatcher::describe_all)
+      .def("describe_all", &Dispatcher::describe_all, py::arg(), py::arg("takes_gradients") = false)
       .def("widened", &Dispatcher::widened)
       .def("cached_plans", &Dispatcher::cached_plans)
       .def("forget_plans", &Dispatcher::forget_plans);

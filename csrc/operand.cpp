@@ -113,12 +113,8 @@ void describe_torch(Operand& operand, py::handle tensor, const std::string& name
   if (call_method(tensor, HRX_NAME("is_neg")).ptr() == Py_True) throw py::value_error(name + kNotPlain);
   if (!operand.data && !operand.empty())
     throw py::value_error(name + " has no memory; a real tensor is wanted");
-  if (tensor.attr(HRX_NAME("requires_grad")).ptr() == Py_True &&
-      torch_module().attr("is_grad_enabled")().cast<bool>()) {
-    throw py::value_error(name +
-                          " requires a gradient, and these kernels are for inference only; "
-                          "call them under torch.no_grad() or detach it");
-  }
+  operand.needs_gradient = tensor.attr(HRX_NAME("requires_grad")).ptr() == Py_True &&
+                           call_method(torch_module(), HRX_NAME("is_grad_enabled")).ptr() == Py_True;
 }
 
 void describe_cupy(Operand& operand, py::handle array, const std::string& name) {
@@ -149,7 +145,7 @@ Framework framework_of(py::handle array) {
   }));
 }
 
-Operand describe(py::handle array, const std::string& name) {
+Operand describe_with_gradient(py::handle array, const std::string& name) {
   Operand operand;
   operand.framework = framework_of(array);
   operand.owner = py::reinterpret_borrow<py::object>(array);
@@ -168,6 +164,16 @@ Operand describe(py::handle array, const std::string& name) {
     case Framework::cupy:
       describe_cupy(operand, array, name);
       break;
+  }
+  return operand;
+}
+
+Operand describe(py::handle array, const std::string& name) {
+  Operand operand = describe_with_gradient(array, name);
+  if (operand.needs_gradient) {
+    throw py::value_error(name +
+                          " requires a gradient, and graphs are for inference only; "
+                          "use torch.no_grad() or detach it");
   }
   return operand;
 }

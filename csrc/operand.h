@@ -17,6 +17,7 @@ struct Operand : View {
   DType dtype = DType::other;
   Device device;
   bool writable = true;
+  bool needs_gradient = false;
   py::object other_dtype;  // how the framework spells a type that DType lacks
   py::object owner;        // keeps the memory alive
 
@@ -41,6 +42,8 @@ struct Operand : View {
 Framework framework_of(py::handle array);
 
 // Describes a NumPy, torch or CuPy array or a DLPack capsule; anything else comes back absent.
+Operand describe_with_gradient(py::handle array, const std::string& name);
+// The same for a graph, which refuses a tensor that needs a gradient.
 Operand describe(py::handle array, const std::string& name);
 
 // Where a NumPy or torch array lies now, whether or not a call would take it. Absent for any other.

@@ -13,6 +13,14 @@ from .dispatch.errors import AliasError, UnsupportedError
 from .dispatch.plan import Plan
 from .dispatch.registry import explain
 from .dispatch.user_kernels import raw_kernel, register_kernel
+from .gradients.api import (
+    attention_backward,
+    causal_conv1d_backward,
+    gated_delta_rule_backward,
+    gated_rms_norm_backward,
+    l2_norm_backward,
+    rope_backward,
+)
 from .graph.plan import GraphPlan
 from .graph.recording import Graph
 from .integrations.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
@@ -43,7 +51,9 @@ __all__ = [
     "UnsupportedError",
     "append_kv",
     "attention",
+    "attention_backward",
     "causal_conv1d",
+    "causal_conv1d_backward",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "copy",
@@ -59,16 +69,20 @@ __all__ = [
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "gated_delta_rule",
+    "gated_delta_rule_backward",
     "gated_rms_norm",
+    "gated_rms_norm_backward",
     "indexer_scores",
     "indices_to_mask",
     "l2_norm",
+    "l2_norm_backward",
     "merge_attention",
     "patch",
     "quantize_q8",
     "raw_kernel",
     "register_kernel",
     "rope",
+    "rope_backward",
     "scaled_dot_product_attention",
     "select_keys",
     "sigmoid_gate",

@@ -25,7 +25,12 @@ def _require(extra: str, *modules: str) -> None:
 
 
 def _bench(args: argparse.Namespace) -> bool:
-    _require("bench", "torch", *(["matplotlib"] if args.chart else []))
+    _require(
+        "bench",
+        "torch",
+        *(["matplotlib"] if args.chart else []),
+        *(["peft"] if args.suite == "training" else []),
+    )
     from .bench import runner
 
     if args.suite:
@@ -140,8 +145,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--suite",
-        choices=["host", "models", "soak"],
-        help="instead of rows: the host's cost per call, whole layers, or memory over 100,000 calls",
+        choices=["host", "models", "training", "soak"],
+        help="instead of rows: the host's cost, whole layers, LoRA steps, or memory over 100,000 calls",
     )
     bench.add_argument(
         "--memory",

@@ -100,6 +100,19 @@ def random_qkv(rng, q_len, kv_len, heads=(8, 2), d=64, dv=None, batch=1, dtype=F
     )
 
 
+def restrided(rng, array):
+    """The same values under another order, padding or direction of the axes."""
+    if not isinstance(array, np.ndarray) or rng.random() < 0.6:
+        return array
+    order = rng.permutation(array.ndim)
+    padded = np.zeros([array.shape[axis] + rng.choice([0, 1, 8]) for axis in order], array.dtype)
+    view = padded.transpose(np.argsort(order))[tuple(map(slice, array.shape))]
+    if array.dtype != FLOAT8:  # which only torch holds on a GPU, and torch has no negative strides
+        view = np.flip(view, rng.integers(array.ndim))
+    view[...] = array
+    return view
+
+
 def bits(array):
     return np.ascontiguousarray(array).view(f"u{array.itemsize}")
 

@@ -133,7 +133,7 @@ def stand_in(name):
     ids=lambda options: "+".join(options),
 )
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_stand_in_leaves_a_gradient_to_torch_with_the_same_meaning(options, packed):
+def test_the_stand_in_leaves_dropout_to_torch_with_the_same_meaning(options, packed):
     args, name = [torch.randn(2, 7, 4, 32), *torch.randn(2, 2, 11, 2, 32)], "flash_attn_func"
     if packed:
         offsets = torch.tensor([[0, 5, 14], [0, 9, 22]]).int()
@@ -141,12 +141,12 @@ def test_the_stand_in_leaves_a_gradient_to_torch_with_the_same_meaning(options, 
     function, expected = getattr(stand_in("flash_attn_interface"), name), getattr(hrx, name)(*args, **options)
     with hrx.enable(simulator=True) as switch:
         assert torch.equal(function(*args, **options), expected)
-        out = function(args[0].requires_grad_(), *args[1:], **options)
-    assert (switch.taken, list(switch.left)) == (1, ["a gradient is needed"])
-    assert out.requires_grad
+        assert function(args[0].clone().requires_grad_(), *args[1:], **options).requires_grad
+        out = function(*args, dropout_p=1e-12, **options)
+    assert (switch.taken, list(switch.left)) == (2, ["dropout is asked for"])
     torch.testing.assert_close(out, expected, rtol=0, atol=1e-5)
-    with pytest.raises(ValueError, match="requires a gradient"):
-        function(*args, softcap=5.0, **options)
+    with pytest.raises(ValueError, match="have no dropout"):
+        function(*args, dropout_p=0.1, softcap=5.0, **options)
 
 
 def test_the_stand_ins_padding_helpers():

@@ -120,6 +120,7 @@ struct ColumnTile : SwizzledTile<Rows, Columns> {
 // Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V).
 template <int Rows, int Columns, int Transposed>
 struct DualTile : RowTile<Rows, Columns> {
+  HRX_DEVICE const RowTile<Rows, Columns>& by_row() const { return *this; }
   HRX_DEVICE const ColumnTile<Rows, Columns>& columns() const {
     return reinterpret_cast<const ColumnTile<Rows, Columns>&>(*this);
   }

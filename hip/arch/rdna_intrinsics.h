@@ -32,9 +32,18 @@ HRX_DEVICE To bit_cast(const From& from) {
 HRX_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 HRX_DEVICE int group_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
-// Orders LDS only, so global loads stay in flight across it.
+#if defined(__GFX12__)
+__attribute__((device)) void wait_for_lds_until(u16 pending) __asm("llvm.amdgcn.s.wait.dscnt");
+HRX_DEVICE void wait_for_lds() { wait_for_lds_until(0); }
+#else
+HRX_DEVICE void wait_for_lds() { __builtin_amdgcn_s_waitcnt(0xfc07); }  // lgkmcnt(0)
+#endif
+
+// Orders LDS only, so global loads stay in flight across it. The wait is spelt out, since clang 22 has
+// dropped the fence's own after an inner loop that stores to LDS.
 HRX_DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  wait_for_lds();
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }

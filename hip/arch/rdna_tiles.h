@@ -109,6 +109,7 @@ struct DualTile {
   HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
     return rows.right_operand(first_row, first_column);
   }
+  HRX_DEVICE const RowTile<Rows, Columns>& by_row() const { return rows; }
   HRX_DEVICE const ColumnTile<Rows, Transposed>& columns() const { return transposed; }
 
   HRX_DEVICE void store(int pair, int chunk, const Chunk (&pair_rows)[2]) {

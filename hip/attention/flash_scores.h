@@ -29,6 +29,10 @@ struct ScoreTile {
       HRX_SIDE_PATH("softcap");
       scores.map([&](float score, int) HRX_INLINE_LAMBDA { return cap_score(score, p.softcap); });
     }
+    apply_alibi(p, work, lane);
+  }
+
+  HRX_DEVICE void apply_alibi(const AttentionParams& p, const Work& work, int lane) {
     if (!p.alibi_slopes.data) return;
     HRX_SIDE_PATH("ALiBi");
     HRX_UNROLL

@@ -92,7 +92,7 @@ class General {
     HRX_NO_UNROLL
     for (int index = 0; index < work.rows; ++index) {
       float& score = shared.scores[index][thread_index()];
-      score = finish_score(p, work, work.row(p, index), key, score);
+      score = finish_score(p, work.sequence, work.row(p, index), key, score);
     }
   }
 

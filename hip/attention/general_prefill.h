@@ -158,7 +158,7 @@ class GeneralPrefill {
     HRX_NO_UNROLL
     for (u32 i = 0; i < kOwnRows * 4; ++i) {
       float& score = shared.weights[own_row(i / 4)][own_key(i % 4)];
-      score = finish_score(p, work, work.row(p, own_row(i / 4)),
+      score = finish_score(p, work.sequence, work.row(p, own_row(i / 4)),
                            work.key(p, tile.first_slot + own_key(i % 4)), score);
     }
     each([](float& score, float& parked) HRX_INLINE_LAMBDA { score = parked; });

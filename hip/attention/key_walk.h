@@ -40,7 +40,7 @@ struct KeyScan {
 
 template <int Keys, int Threads>
 class KeyWalk {
-  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0) && KeyScan::kSlots % Threads == 0);
+  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0));
 
  public:
   HRX_DEVICE KeyWalk(const AttentionParams& p, const Work& work)

@@ -12,6 +12,12 @@ HRX_DEVICE float cap_score(float score, float softcap) {
   return softcap * tanh_fast(score * reciprocal(softcap));
 }
 
+// The derivative of cap_score, from its result.
+HRX_DEVICE float cap_slope(float capped, float softcap) {
+  const float tanh = capped * reciprocal(softcap);
+  return fused(-tanh, tanh, 1);
+}
+
 HRX_DEVICE float add_alibi(float score, float slope, int position, int key) {
   return fused(-slope, magnitude(static_cast<float>(position - key)), score);
 }
@@ -33,8 +39,8 @@ HRX_DEVICE void with_mask_reader(DType dtype, const Body& body) {
 }
 
 // All of those steps for one dot product. `key` is -1 for none.
-HRX_DEVICE float finish_score(const AttentionParams& p, const Work& work, QueryRow row, int key, float dot) {
-  const Sequence& sequence = work.sequence;
+HRX_DEVICE float finish_score(const AttentionParams& p, const Sequence& sequence, QueryRow row, int key,
+                              float dot) {
   if (!sequence.window(p, row.token, row.token).contains(key)) return kHidden;
   float score = dot * p.scale;
   if (p.softcap != 0) score = cap_score(score, p.softcap);

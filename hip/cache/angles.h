@@ -60,7 +60,8 @@ HRX_DEVICE double pair_angle(const RopeParams& p, int batch, int token, int pair
   } else {
     frequency = load_float(p.inv_freq, pair);
   }
-  return static_cast<double>(load_integer(p.positions, axis, batch, token)) * frequency;
+  return static_cast<double>(load_integer(p.positions, axis, batch, token)) *
+         (p.backwards ? -frequency : frequency);
 }
 
 }  // namespace hrx::cache

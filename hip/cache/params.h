@@ -22,6 +22,7 @@ struct RopeParams {
   int pairs;
   int interleaved;
   float scale;
+  int backwards;  // turns the other way, as the gradient does
 };
 
 struct AppendParams {

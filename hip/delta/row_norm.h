@@ -34,6 +34,12 @@ struct RowLength {
     const float length = floor > 0x1p40f ? floor + squares : square_root(fused(floor, floor, squares));
     return length == 0 ? 0 : reciprocal(length);
   }
+
+  // Another row over that same length. The unit of a row of zeros is too small to measure the floor in.
+  HRX_DEVICE Run divided(const Run& other, float root_eps) const {
+    if (root_eps * unit.inverse > 0x1p40f) return scaled(other, reciprocal(root_eps));
+    return scaled(scaled(other, normaliser(root_eps)), unit.inverse);
+  }
 };
 
 // `Lanes` adjacent lanes share a row; `run_of(piece)` gives this lane's run of each of `pieces` pieces.

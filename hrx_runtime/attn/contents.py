@@ -58,7 +58,7 @@ def _check_packed_keys(shapes: Shapes, offsets: Integers, kv_lens: Integers | No
 
 
 def _check_kv_lens(shapes: Shapes, kv_lens: Integers) -> None:
-    capacity = shapes["k"][1] * (shapes["block_table"] or (1, 1))[1]
+    capacity = shapes["k"][1] * (shapes.get("block_table") or (1, 1))[1]
     expect_within("kv_lens", kv_lens, (kv_lens < 0) | (kv_lens > capacity), f"0 to {capacity} (the capacity)")
     _check_mask_covers(shapes, -1, kv_lens, "keys")
 

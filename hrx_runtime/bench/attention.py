@@ -72,7 +72,7 @@ def nmse(expected: Array, out: Array) -> float:
     return float((out - expected).square().sum() / expected.square().sum())
 
 
-def _sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
+def sdpa(backend: SDPBackend, q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
     if backend == SDPBackend.EFFICIENT_ATTENTION and k.shape[2] != q.shape[2]:
         # It may refuse grouped heads, so transformers repeats them in each call.
         k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for x in (k, v))
@@ -147,7 +147,7 @@ def prepare(shape: Shape) -> Contest:
     plain = {}
     for name, backend in card.sdpa_backends(shape.dtype).items():
         if not shape.window and not (causal and 1 < shape.q_len < shape.kv_len):
-            plain[name] = partial(_sdpa, backend, q, k, v, mask, causal and shape.q_len > 1)
+            plain[name] = partial(sdpa, backend, q, k, v, mask, causal and shape.q_len > 1)
         elif backend == SDPBackend.FLASH_ATTENTION:
             plain[name] = partial(_flash, q, k, v, shape.window)
     peers = {

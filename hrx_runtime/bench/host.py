@@ -127,12 +127,11 @@ def _replay() -> list[HostCost]:
 
 def left_call() -> HostCost:
     """With CPU tensors, so that no device adds to it. torch's own time comes first: the override stays."""
-    x = torch.zeros(1, 1, 1, 8, requires_grad=True)
+    x = torch.zeros(1, 1, 1, 8, dtype=torch.float64)
     call = partial(torch.nn.functional.scaled_dot_product_attention, x, x, x)
 
     def typical() -> float:
-        with torch.enable_grad():
-            seconds = timeit.repeat(call, number=EAGER_CALLS, repeat=REPLAYS)
+        seconds = timeit.repeat(call, number=EAGER_CALLS, repeat=REPLAYS)
         return 1e6 * statistics.median(seconds) / EAGER_CALLS
 
     stock = typical()

@@ -12,12 +12,12 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from . import attention, caches, card, delta, host, shared, soak, sparse, sweep
+from . import attention, caches, card, delta, gradients, host, shared, soak, sparse, sweep
 from .case import Case
 from .report import Row, Timing, draw_chart, table
 from .timing import Limits, capture, device_microseconds, host_microseconds, measure_limits, scratch_bytes
 
-SHARED: list[Case] = [*shared.CASES, *delta.SHARED, *sparse.CASES]
+SHARED: list[Case] = [*shared.CASES, *delta.SHARED, *sparse.CASES, *gradients.CASES]
 CASES: list[Case] = [*SHARED, *attention.CASES, *caches.CASES, *delta.CASES]
 SWEEP: list[Case] = [*sweep.CASES, *delta.SWEEP]
 OURS = "ours"
@@ -99,7 +99,12 @@ def run_suite(name: str, memory_gib: float | None = None) -> bool:
         if name == "soak":
             print(result := soak.run())
             return result.flat
-        from . import models  # only this one needs transformers
+        if name == "training":
+            from . import training  # only this one needs peft
+
+            Console().print(training.table(steps := training.run()))
+            return all(step.agrees for step in steps)
+        from . import models  # which needs transformers
 
         rows = models.run(memory_bytes=memory_bytes)
     Console().print(models.table(rows))

@@ -46,6 +46,7 @@ class RopeRequest:
     x: Operand
     out: Operand
     rotation: Rotation
+    backwards: bool = False
 
 
 def _pairs(rotary_dim: object, d: int) -> int:
@@ -173,6 +174,7 @@ def _match(request: RopeRequest, plan: Plan) -> str | None:
             "RopeParams",
             x=plan.read(x),
             out=plan.write(request.out),
+            backwards=request.backwards,
             **rotation_fields(request.rotation, plan),
         )
     return None

@@ -97,6 +97,7 @@ class Operation(Generic[Request]):
             slots[packed_by],
             partial(Operation.adapt, weak),
             partial(Operation._make_native_plan, weak),
+            partial(Operation._differentiate, weak),
         )
         self.call = self.dispatcher.call
         OPERATIONS[self.dispatcher] = self
@@ -142,7 +143,7 @@ class Operation(Generic[Request]):
         return chosen
 
     def explain(self, arguments: tuple[Array, ...], options: tuple[Any, ...]) -> Plan:
-        described = self.dispatcher.describe_all(arguments)
+        described = self.dispatcher.describe_all(arguments, takes_gradients=True)
         plan = self._plan_call(described, options)
         alias_rule(plan, self.names).check(described)
         return plan
@@ -153,6 +154,13 @@ class Operation(Generic[Request]):
         plan = self._plan_call(described, options)
         switches.log(plan)
         return lower(plan, self.names, described)
+
+    def _differentiate(self, arguments: tuple[Array, ...], options: tuple[Any, ...]) -> Any:
+        """A valid call with a torch tensor that needs a gradient. It comes back here with autograd off."""
+        from ..integrations import ops
+
+        names = (*self.names, *self.option_names)
+        return ops.differentiate(self.name, dict(zip(names, (*arguments, *options), strict=True)))
 
     def _plan_call(self, described: Sequence[_native.Operand], options: tuple[Any, ...]) -> Plan:
         """For the call's bucket of token totals where that can be done, and else for the call alone."""

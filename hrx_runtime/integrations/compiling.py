@@ -7,6 +7,14 @@ from ..attn.api import attention, merge_attention, quantize_q8, sigmoid_gate, si
 from ..cache.api import append_kv, rope
 from ..delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm, l2_norm
 from ..dispatch.copying import copy
+from ..gradients.api import (
+    attention_backward,
+    causal_conv1d_backward,
+    gated_delta_rule_backward,
+    gated_rms_norm_backward,
+    l2_norm_backward,
+    rope_backward,
+)
 from ..sparse.api import indexer_scores, indices_to_mask, select_keys, top_keys
 from .flash_attn.appending import append_and_attend
 
@@ -14,16 +22,22 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
     append_and_attend,
     append_kv,
     attention,
+    attention_backward,
     causal_conv1d,
+    causal_conv1d_backward,
     copy,
     gated_delta_rule,
+    gated_delta_rule_backward,
     gated_rms_norm,
+    gated_rms_norm_backward,
     indexer_scores,
     indices_to_mask,
     l2_norm,
+    l2_norm_backward,
     merge_attention,
     quantize_q8,
     rope,
+    rope_backward,
     select_keys,
     sigmoid_gate,
     sink_rescale,

@@ -121,5 +121,5 @@ def _log_decay(
     raw = g.float() if dt_bias is None else g + dt_bias.float().reshape(g.shape[2:])
     rate = 1.0 if A_log is None else A_log.float().exp().reshape(-1, 1)
     if lower_bound is None:
-        return torch.nn.functional.softplus(raw).mul_(-rate)
-    return (rate * raw).sigmoid_().mul_(lower_bound)
+        return torch.nn.functional.softplus(raw) * -rate
+    return (rate * raw).sigmoid_() * lower_bound

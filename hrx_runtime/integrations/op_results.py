@@ -80,6 +80,28 @@ def _float32(beside: Array, *shape: Any) -> Array:
     return beside.new_empty(shape, dtype=torch.float32)
 
 
+def _gradient(function: str, name: str) -> Result:
+    of = "grad_out" if function == "rope" else name
+
+    def empty(a: Arguments) -> Array:
+        like = getattr(a, of)
+        return a.grad_out.new_empty(
+            like.shape, dtype=torch.float32 if like.dtype == torch.float64 else like.dtype
+        )
+
+    return Result(f"grad_{name}" if name in ("q", "k", "v", "x") else None, empty, only_with=of)
+
+
+DIFFERENTIABLE = {
+    "attention": ("q", "k", "v", "sinks", "gate"),
+    "causal_conv1d": ("x", "weight", "bias", "initial_state"),
+    "gated_delta_rule": ("q", "k", "v", "g", "beta", "initial_state", "norm_gate", "norm_weight"),
+    "gated_rms_norm": ("x", "gate", "weight"),
+    "l2_norm": ("x",),
+    "rope": ("x",),
+}
+"""The arguments whose gradients each function's backward returns, in order."""
+
 _LIKE_X = Result("out", lambda a: a.x.new_empty(a.x.shape))
 _ATTENTION = (
     Result("out", _attention_out),
@@ -112,4 +134,7 @@ EFFECTS = {
     "sigmoid_gate": Effects((_LIKE_X,)),
     "sink_rescale": Effects((Result("out"),)),
     "top_keys": Effects((Result("out", lambda a: _selection(a, a.weights)),)),
+} | {
+    f"{function}_backward": Effects(tuple(_gradient(function, name) for name in names))
+    for function, names in DIFFERENTIABLE.items()
 }

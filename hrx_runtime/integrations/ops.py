@@ -1,5 +1,7 @@
 """Importing this defines `torch.ops.hrx`: a custom op, with a fake implementation, for each public function.
 
+Autograd knows the functions through these ops, in eager and compiled code alike.
+
 An op has its function's arguments, with these differences, which torch's schemas ask for:
 
 - Arrays are tensors, never lists.
@@ -18,7 +20,8 @@ import torch
 
 from ..dispatch.frameworks import Array
 from .compiling import FUNCTIONS
-from .op_results import EFFECTS, Result
+from .derivatives import Derivative, needing_gradients, refuse_underivable
+from .op_results import DIFFERENTIABLE, EFFECTS, Result
 
 _SCHEMA_TYPES = {
     Array: "Tensor",
@@ -88,17 +91,14 @@ class _Overload:
                 )
             arguments["initial_state"] = arguments["final_state"]
         results = self.function(**arguments)
-        results = results if isinstance(results, tuple) else (results,)
-        return self._outputs(arguments, args[0], lambda index, _: results[index])
+        wanted = [index for index, result in enumerate(self.effects.results) if _is_wanted(result, arguments)]
+        by_index = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
+        return self._outputs(arguments, args[0], lambda index, _: by_index[index])
 
     def _fake(self, *args: Any) -> Any:
         arguments = self.bind(args)
-        for name, value in arguments.items():
-            if torch.is_grad_enabled() and getattr(value, "requires_grad", False):
-                raise ValueError(
-                    f"{name} requires a gradient, and these kernels are for inference only; "
-                    "call them under torch.no_grad() or detach it"
-                )
+        if torch.is_grad_enabled():
+            refuse_underivable(self.function.__name__, arguments)
         return self._outputs(arguments, args[0], lambda _, empty: empty(types.SimpleNamespace(**arguments)))
 
     def _outputs(self, arguments: Mapping[str, Any], lead: Array, make: Callable[[int, Any], Array]) -> Any:
@@ -139,8 +139,11 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         overload = overloads.writing
     else:
         op, overload = _PURE[name], overloads.default
+    asked = arguments
+    if name == "attention" and torch.is_grad_enabled() and needing_gradients(arguments):
+        asked = {**arguments, "return_lse": True}  # for the backward
     # By position, since Dynamo gives a keyword named `out` a meaning of its own. The op refuses the rest.
-    outputs = overload(*[arguments[argument] for argument in op.types], **unknown)
+    outputs = overload(*[asked[argument] for argument in op.types], **unknown)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     results = []
     for index, result in enumerate(op.effects.results):
@@ -148,6 +151,12 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             receiver = _receiver(result, arguments)
             results.append(outputs[index] if receiver is None else receiver)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def differentiate(name: str, arguments: Mapping[str, Any]) -> Any:
+    """An eager call that needs a gradient."""
+    refuse_underivable(name, arguments)
+    return call(name, (), arguments)
 
 
 def _as_tensor(name: str, value: Any) -> Array:
@@ -159,3 +168,12 @@ def _as_tensor(name: str, value: Any) -> Array:
     return torch.tensor(
         value, dtype=torch.float64 if is_real else None if value else torch.int64, device="cpu"
     )
+
+
+def _register_derivatives() -> None:
+    for name in DIFFERENTIABLE:
+        rule = Derivative(name, list(_PURE[name].types), list(_PURE[f"{name}_backward"].types), call)
+        torch.library.register_autograd(f"hrx::{name}", rule.backward, setup_context=rule.keep, lib=_LIBRARY)
+
+
+_register_derivatives()

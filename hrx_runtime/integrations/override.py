@@ -18,7 +18,7 @@ from ..dispatch import targets
 from ..dispatch.errors import UnsupportedError
 from ..dispatch.frameworks import Array
 from ..dispatch.operand import Device, Platform
-from . import sdpa
+from . import sdpa, switched_training
 from .switch import count
 
 if not hasattr(torch.library, "get_kernel"):
@@ -37,6 +37,8 @@ _CACHE_TAG = re.compile(r"<hrx[^>]*>")
 _taken_types: frozenset[str] = frozenset()
 _compiled_without = set(_KEYS) if "torch._dynamo" in sys.modules else set()
 """The device types for which compiled code may have torch's kernels built in."""
+_compiled_for_training: set[str] = set()
+"""Those for which it may have ours built in, with their backward."""
 
 
 def take(device_types: frozenset[str]) -> None:
@@ -46,8 +48,9 @@ def take(device_types: frozenset[str]) -> None:
     # The compiler's caches on disk know a graph by its calls to SDPA, whoever serves them.
     tag = f"<hrx {' '.join(sorted(device_types))}>" if device_types else ""
     torch.compiler.config.cache_key_tag = _CACHE_TAG.sub("", torch.compiler.config.cache_key_tag) + tag
-    if _compiled_without & device_types:
+    if _compiled_without & device_types or _compiled_for_training - device_types:
         _compiled_without.clear()
+        _compiled_for_training.clear()
         torch.compiler.reset()
 
 
@@ -61,13 +64,37 @@ def _override(device_type: str, stock: Callable[..., Array]) -> Callable[..., Ar
             reason: str | None = "the tensors are on the CPU"
         elif (reason := _reason_to_leave(keys, *args)) is None:
             mask, is_causal = (args[3] if len(args) > 3 else None), len(args) > 5 and args[5]
-            ours: Any = torch.ops.hrx.switched_sdpa.default if keys.has(_Key.Python) else _attend
-            return ours(*args[:3], mask, is_causal, options.get("scale"), options.get("enable_gqa", False))
-        if type(args[0]).__name__ != "FunctionalTensor":  # the compiler's later passes over the same call
-            count(reason)
+            call: Any = *args[:3], mask, is_causal, options.get("scale"), options.get("enable_gqa", False)
+            if not _needs_gradient(*call[:4]):
+                ours: Any = torch.ops.hrx.switched_sdpa.default if keys.has(_Key.Python) else _attend
+                return ours(*call)
+            if type(args[0]).__name__ in _TRACING_CLASSES:
+                _compiled_for_training.add(device_type)
+            try:
+                out = switched_training.attend(_empty_result, *call)
+            except (ValueError, TypeError) as error:
+                reason = _reason_in(error)
+            else:
+                _count_once(args[0], None)
+                return out
+        _count_once(args[0], reason)
         return stock(keys, *args, **options)
 
     return attend
+
+
+def _count_once(query: Array, reason: str | None) -> None:
+    if type(query).__name__ != "FunctionalTensor":  # the compiler's later passes over the same call
+        count(reason)
+
+
+def _needs_gradient(query: Array, key: Array, value: Array, mask: Array | None) -> bool:
+    needed = query.requires_grad or key.requires_grad or value.requires_grad
+    return bool((needed or (mask is not None and mask.requires_grad)) and torch.is_grad_enabled())
+
+
+def _reason_in(error: Exception) -> str:
+    return re.sub(r"\d+", "N", str(error).partition("\n")[0])  # one reason, whatever the lengths
 
 
 def _reason_to_leave(
@@ -81,11 +108,6 @@ def _reason_to_leave(
 ) -> str | None:
     if dropout_p:
         return "dropout is asked for"
-    tensors = (query, key, value) if mask is None else (query, key, value, mask)
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x.requires_grad:
-                return "a gradient is needed"
     dtype = query.dtype
     if dtype not in _ELEMENT_TYPES:
         return f"the tensors are {dtype}"
@@ -99,9 +121,13 @@ def _reason_to_leave(
         return "the mask is neither Boolean, float32 nor of the query's type"
     if mask is not None and is_causal:
         return "a mask comes with is_causal, on which torch's own kernels disagree"
+    if _needs_gradient(query, key, value, mask) and (
+        why := switched_training.reason_to_leave(query, value, mask)
+    ):
+        return why
     if query.is_cuda and (fault := _fault_of_gpu(query.get_device())):
         return fault
-    return _reason_of_torchs_own(keys, tensors)
+    return _reason_of_torchs_own(keys, (query, key, value) if mask is None else (query, key, value, mask))
 
 
 def _reason_of_torchs_own(keys: Any, tensors: tuple[Array, ...]) -> str | None:
@@ -167,7 +193,7 @@ def _attend(
         try:
             sdpa.attend(query, key, value, mask, is_causal, False, scale, enable_gqa, out)
         except (ValueError, TypeError) as error:
-            reason = re.sub(r"\d+", "N", str(error).partition("\n")[0])  # one reason, whatever the lengths
+            reason = _reason_in(error)
         else:
             count(None)
             return out
@@ -194,6 +220,8 @@ def _install() -> None:
     for device_type, keys in _KEYS.items():
         for key in reversed(keys):
             _ATEN.impl(_TORCHS, _override(device_type, stock[key].call_boxed), key.name, with_keyset=True)
+    # The compiler remembers who served the op before. Nothing public makes it forget.
+    getattr(_TORCHS, "_dispatch_cache", {}).clear()
 
 
 _install()

@@ -1,6 +1,7 @@
 """torch's `scaled_dot_product_attention`, on these kernels."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from .explaining import drop_in
 
 def refuse_dropout(name: str, probability: float) -> None:
     if probability:
-        raise UnsupportedError(f"{name} is {probability}; these kernels are for inference, so 0 is wanted")
+        raise UnsupportedError(f"{name} is {probability}; these kernels have no dropout, so 0 is wanted")
 
 
 def plain(value: Any) -> Any:
@@ -93,6 +94,7 @@ def attend(
     scale: float | None,
     enable_gqa: bool,
     out: Array | None = None,
+    attention: Callable[..., Array] = attention,
 ) -> Array:
     """Brings tensors of any rank, and either causal alignment, into `attention`'s terms."""
     import torch

@@ -4,24 +4,11 @@ import numpy as np
 from cache_layouts import QUANTIZED, offsets, packed, paged, random_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, normal
+from support import BFLOAT16, FLOAT16, FLOAT32, normal, restrided
 
 from hrx_runtime.attn.reference import NMSE_BOUNDS, attention_reference, nmse
 
 BATCH = 3
-
-
-def restrided(rng, array):
-    """The same values under another order, padding or direction of the axes."""
-    if not isinstance(array, np.ndarray) or rng.random() < 0.6:
-        return array
-    order = rng.permutation(array.ndim)
-    padded = np.zeros([array.shape[axis] + rng.choice([0, 1, 8]) for axis in order], array.dtype)
-    view = padded.transpose(np.argsort(order))[tuple(map(slice, array.shape))]
-    if array.dtype != FLOAT8:  # which only torch holds on a GPU, and torch has no negative strides
-        view = np.flip(view, rng.integers(array.ndim))
-    view[...] = array
-    return view
 
 
 def draw_options(rng, q_heads, q_len, kv_len, dv):

@@ -12,7 +12,7 @@ import hrx_runtime as hrx
 from hrx_runtime import _native
 
 DESCRIBE = _native.Dispatcher(
-    [_native.Parameter("a", 0, -1, None), _native.Parameter("b", 0, -1, None)], -1, None, None
+    [_native.Parameter("a", 0, -1, None), _native.Parameter("b", 0, -1, None)], -1, None, None, None
 ).describe_all
 
 

@@ -47,13 +47,6 @@ GUARDS = [
     ("k", ones(2, 5, 2, 16), ones(2, 5, 2, 16, dtype="i1"), TypeError, "k has dtype int8"),
     ("k", torch.ones(2, 5, 2, 16), torch.ones(2, 5, 2, 16, device="meta"), ValueError, "k is on meta"),
     ("k", torch.ones(2, 5, 2, 16), torch.ones(2, 5, 2, 16).to_sparse(), ValueError, "k is sparse"),
-    (
-        "k",
-        torch.ones(2, 5, 2, 16),
-        torch.ones(2, 5, 2, 16).requires_grad_(),
-        ValueError,
-        "k requires a gradient",
-    ),
     ("v", ones(2, 5, 2, 8), ones(2, 6, 2, 8), ValueError, r"v has shape .*kv_len=5"),
     ("v", ones(2, 5, 2, 8), ones(2, 5, 2, 0), ValueError, "v has shape .*at least 1"),
     ("out", ones(2, 3, 4, 8), ones(2, 3, 4, 16), ValueError, r"out has shape .*dv=8"),

@@ -58,7 +58,7 @@ def test_an_error_is_reported(card):
 
 
 def test_a_crash_is_reported_and_the_other_checks_run(card):
-    card.hrx("selftest causal_conv1d --quick", fault="abort hrx_causal_conv1d_w4", status=1)
+    card.hrx("selftest causal_conv1d width --quick", fault="abort hrx_causal_conv1d_w4", status=1)
     report = report_of(card)
     assert re.search(r"CRASHED causal_conv1d width 4 +the process died \(Aborted\)\n +Memory access", report)
     assert re.search(r"ok +causal_conv1d width 7", report)

@@ -1,5 +1,7 @@
 """`hrx.enable`: what it takes, what it leaves, and that torch's own features hold under it."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,22 +88,7 @@ def test_a_call_is_left_with_torchs_bits_and_counted(device, reason):
     with hrx.enable(simulator=device == "cpu") as switch:
         torch.testing.assert_close(LEFT[reason](*args), expected, rtol=0, atol=0)
     assert (switch.taken, switch.left.total()) == (0, 1)
-    assert {"torch.func": "a gradient"}.get(reason, reason) in str(switch)
-
-
-def test_training_is_left(device):
-    def gradient():
-        q = args[0].clone().requires_grad_()
-        with torch.enable_grad():
-            sdpa(q, *args[1:]).square().sum().backward()
-        return q.grad
-
-    args = tensors(device, dtype=torch.float32)
-    expected = gradient()
-    with hrx.enable(simulator=device == "cpu") as switch:
-        torch.testing.assert_close(gradient(), expected)
-        sdpa(args[0].requires_grad_(), *args[1:])  # with gradients off
-    assert (switch.taken, switch.left) == (1, {"a gradient is needed": 1})
+    assert reason in str(switch)
 
 
 def test_a_bad_call_gets_torchs_error(switch, device):
@@ -168,6 +155,21 @@ def test_compiled_code_follows_the_switch(device, compiler):
         compiled(*(x[:, :, :9] for x in args))
     assert torch.equal(compiled(*args), stock)
     assert (switch.taken, switch.left) == (3, {})
+
+
+def test_code_that_was_compiled_before_the_first_switch_follows_it():
+    program = """
+import torch
+import hrx_runtime as hrx
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+compiled = torch.compile(lambda x: sdpa(x, x, x), backend="aot_eager")
+compiled(x := torch.randn(1, 2, 20, 16).half())
+with hrx.enable(simulator=True) as switch:
+    compiled(x)
+print(switch.taken)
+"""
+    shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert shown.stdout == "1\n", shown.stderr
 
 
 def test_a_tracer_sees_the_call(switch, device):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from support import needs_gpu
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import hrx_runtime as hrx
 from hrx_runtime.dispatch.registry import _PUBLIC_FUNCTIONS
@@ -108,6 +108,28 @@ CALLS = {
         lambda: [half(5, 4, 16), half(2, 9, 16), half(5, 4), torch.tensor([0, 1, 5])],
     ),
     "indices_to_mask": (lambda indices: hrx.indices_to_mask(indices, 9), lambda: [torch.tensor([[[1, 7]]])]),
+    "attention_backward": (
+        lambda q, k, v, out, lse: hrx.attention_backward(
+            out, q, k, v, out, lse, sinks=[0, 1, 2, 3], grad_v=v * 0
+        ),
+        lambda: [*qkv(), half(2, 3, 4, 16), torch.full((2, 3, 4), 4.0)],
+    ),
+    "gated_delta_rule_backward": (
+        lambda weight, *x: hrx.gated_delta_rule_backward(
+            x[2], *x, l2norm=True, norm_gate=x[2], norm_weight=weight
+        ),
+        lambda: [half(8), *delta()],
+    ),
+    "causal_conv1d_backward": (
+        lambda x, taps, state: hrx.causal_conv1d_backward(x, x, taps, initial_state=state),
+        lambda: [half(2, 5, 8), half(8, 4), torch.randn(2, 3, 8)],
+    ),
+    "l2_norm_backward in place": (
+        lambda grad, x: hrx.l2_norm_backward(grad, x, grad_x=grad),
+        lambda: [half(3, 8), half(3, 8)],
+    ),
+    "gated_rms_norm_backward": (lambda *x: hrx.gated_rms_norm_backward(*x), lambda: list(half(3, 3, 8))),
+    "rope_backward": (lambda x: hrx.rope_backward(x, [4, 5, 9]), lambda: [half(3, 2, 8)]),
 }
 
 
@@ -214,25 +236,6 @@ print(torch.compile(lambda x: hrx.l2_norm(x), fullgraph=True, backend="eager")(t
 """
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "[[0.6000, 0.8000]]" in shown.stdout, shown.stderr
-
-
-@pytest.mark.parametrize("route", ["eager", "op", "compiled"])
-def test_an_input_that_needs_a_gradient_is_refused(device, route):
-    from hrx_runtime.integrations import ops  # noqa: F401
-
-    function = {
-        "eager": hrx.attention,
-        "op": torch.ops.hrx.attention,
-        "compiled": torch.compile(lambda *x: hrx.attention(*x), fullgraph=True, backend="aot_eager"),
-    }[route]
-    q, k, v = copies(qkv(), device)
-    k.requires_grad_()
-    assert not tree_leaves(function(q, k, v))[0].requires_grad
-    with (
-        torch.enable_grad(),
-        pytest.raises((ValueError, RuntimeError), match=r"k requires a .* inference only"),
-    ):
-        function(q, k, v)
 
 
 def test_an_op_never_writes_a_pool_that_its_schema_calls_read_only():

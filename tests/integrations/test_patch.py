@@ -194,13 +194,11 @@ def test_another_model_of_the_same_config_stays_stock(family):
     config = small_config(family, attn_implementation="eager")
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     patched, other = model_class(config).eval(), model_class(config).eval()
+    patched.load_state_dict(other.state_dict())
     before = logits(other)
     hrx.patch(patched)
     assert torch.equal(logits(other), before)
-    with torch.enable_grad():
-        logits(other).sum().backward()
-        with pytest.raises(ValueError, match="inference only"):
-            logits(patched)
+    assert not torch.equal(logits(patched), before)
 
 
 @each_kind_of_layer

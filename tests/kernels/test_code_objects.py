@@ -20,6 +20,8 @@ MATRIX_KERNELS = (
     "attention_decode",
     "attention_mla",
     "attention_wide",
+    "attention_backward_queries",
+    "attention_backward_keys",
     "indexer_scores_d",
     "delta_solve",
     "delta_scan",

@@ -194,9 +194,11 @@ def test_prefill_keeps_the_matrix_unit_busy(architecture, d, share):
         ("prefill_d192", 0.68),
         ("prefill_d256", 0.72),
         ("mla", 0.62),
+        *((f"backward_{side}_d{d}", 0.7) for side in ("queries", "keys") for d in (64, 128)),
+        *((f"backward_{side}_d256", 0.58) for side in ("queries", "keys")),
     ],
 )
-def test_other_head_sizes_keep_their_share(architecture, kernel, share):
+def test_other_kernels_keep_their_share(architecture, kernel, share):
     for name, figures in flash_kernels(architecture, f"attention_{kernel}_"):
         assert figures.hot_loop.wmma_share >= share, name
 

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ...attn.api import attention
 from ...dispatch.errors import UnsupportedError
 from ...dispatch.frameworks import Array
+from ...sparse.api import indices_to_mask
 from ..sdpa import autocast, refuse_dropout
 from . import batching, indexer, latent, masks, texts
 from .deferred import whole
@@ -31,7 +34,9 @@ def attention_forward(
     _refuse_unsupported(module, arguments)
     absorbed = False
     if latent.is_latent(value):
-        absorbed = latent.pays_to_absorb(module, query, sparse=arguments.get("indices") is not None)
+        sparse = arguments.get("indices") is not None
+        # The backward's matrix kernels do not take so wide a head.
+        absorbed = not _needs_gradient(query, key) and latent.pays_to_absorb(module, query, sparse)
         query, key, value = (latent.absorb if absorbed else latent.expand)(module, query, key)
     pages = Pages.behind(key, value) if arguments.get("indices") is None else None
     if pages is None:
@@ -88,7 +93,13 @@ def _attend_rows(
         mask = pages.over_all_held(mask, q.shape[1], options["window_size"][0])
     if mask is not None:
         options["max_visible"] = indexer.most_visible(module)
+    if indices is not None and _needs_gradient(q, k, v):
+        mask, indices = masks.both(mask, indices_to_mask(indices, keys)), None
     return attention(q, k, v, mask=mask, indices=indices, **options)
+
+
+def _needs_gradient(*tensors: Array) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _refuse_unsupported(module: Any, arguments: Mapping[str, Any]) -> None:

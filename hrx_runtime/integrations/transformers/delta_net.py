@@ -106,6 +106,10 @@ def _convolve(
 def _convolve_step(x: Array, past: Array, weight: Array, bias: Array | None, activation: Any) -> Array:
     """`past` is `[batch, channels, width]`. Its oldest input reaches no output, and is left as it is."""
     state = past[..., 1 - weight.shape[1] :].mT
+    if torch.is_grad_enabled():  # autograd keeps the old state, and follows a copy of the new one
+        out, final = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=state.clone())
+        state.copy_(final)
+        return out.mT
     out, _ = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=state, final_state=state)
     return out.mT
 

@@ -113,10 +113,12 @@ class Scores:
     def best(self, top_k: int, key_ranges: Array, pool_size: int, include_tail: bool) -> Array:
         """With -1 in the slots that hold no key."""
         self._given(self.summed)
-        q, k = autocast(self.q.to(self.dtype), self.k.to(self.dtype))
+        q, k = autocast(
+            self.q.detach().to(self.dtype), self.k.detach().to(self.dtype)
+        )  # a choice has no gradient
         k = torch.nn.functional.pad(k, (0, 0, 0, POOL_STEP - k.shape[1] % POOL_STEP))
         cells = k.shape[1] * pool_size
-        weights = q.new_ones(()).expand(q.shape[:3]) if self.weights is None else self.weights
+        weights = q.new_ones(()).expand(q.shape[:3]) if self.weights is None else self.weights.detach()
         options = {"pool_size": pool_size, "include_tail": include_tail, "key_ranges": key_ranges}
         indices = top_keys(q, k, weights, min(top_k, k.shape[1]), **options)
         return indices.masked_fill_(indices == cells, -1)

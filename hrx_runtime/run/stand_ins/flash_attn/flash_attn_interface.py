@@ -1,4 +1,4 @@
-"""The drop-in calls, counted. As under `hrx.enable`, dropout and gradients are left to torch."""
+"""The drop-in calls, counted. As under `hrx.enable`, dropout is left to torch."""
 
 import functools
 import inspect
@@ -25,9 +25,7 @@ def _served(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        dropout = kwargs.get("dropout_p") or any(args[index] for index in positions if index < len(args))
-        values = (*args, *kwargs.values())
-        if dropout or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)):
+        if kwargs.get("dropout_p") or any(args[index] for index in positions if index < len(args)):
             arguments = signature.bind(*args, **kwargs).arguments
             if not any(_is_given(arguments.get(name)) for name in _BEYOND_SDPA):
                 return _by_torch(arguments)
