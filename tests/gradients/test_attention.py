@@ -13,6 +13,7 @@ from support import (
     FLOAT32,
     assert_same_bits,
     bits,
+    each_16_bit_type,
     each_type,
     normal,
     random_qkv,
@@ -151,6 +152,14 @@ def test_a_row_that_a_finite_mask_blinds_still_shares_its_weight(backend, rng, d
     grad_v = attention_gradients(backend, grad_out, mask=mask, **arguments)[2]
     expected = grad_out.astype(np.float64).sum(1, keepdims=True) / 40
     np.testing.assert_allclose(grad_v.astype(np.float64), expected.repeat(40, 1), rtol=0.01, atol=1e-3)
+
+
+@each_16_bit_type
+@pytest.mark.parametrize(("scale", "first_keys_bias"), [(2.0, 0), (0.125, 10)])
+def test_weights_that_lie_on_one_key(backend, rng, dtype, scale, first_keys_bias):
+    grad_out, arguments = inputs(rng, 60, 60, heads=(2, 1), dtype=dtype)
+    mask = first_keys_bias * np.eye(1, 60, dtype=FLOAT32)[None, None]
+    check(backend, grad_out, arguments | {"scale": scale, "causal": True, "mask": mask})
 
 
 def test_the_sinks_of_more_rows_than_one_round_sums(backend, rng):
