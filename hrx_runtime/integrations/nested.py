@@ -50,9 +50,8 @@ def attend_one_by_one(attend: Callable[..., Array], query: Array, key: Array, va
 
     axis = query._ragged_idx - 1
     rows = outs[0].new_zeros(query.values().shape[axis], *outs[0].movedim(axis, 0).shape[1:])
-    result = torch.nested.nested_tensor_from_jagged(
+    for first, out in zip(query.offsets().tolist(), outs, strict=False):
+        rows[first : first + out.shape[axis]] = out.movedim(axis, 0)
+    return torch.nested.nested_tensor_from_jagged(
         rows.movedim(0, axis), query.offsets(), query.lengths(), jagged_dim=axis + 1
     )
-    for place, out in zip(result.unbind(), outs, strict=True):
-        place.copy_(out)
-    return result

@@ -127,6 +127,20 @@ def test_nested_tensors(device, name, is_causal):
         torch.testing.assert_close(ours, torch_sdpa(*(x.double() for x in sequence), **options).float())
 
 
+@pytest.mark.parametrize("shared_offsets", [False, True])
+def test_jagged_tensors_have_gradients(device, shared_offsets):
+    rows, offsets = torch.randn(17, 4, 16, device=device), torch.tensor([0, 5, 8, 17], device=device)
+    with torch.enable_grad():
+        q, k = (
+            torch.nested.nested_tensor_from_jagged(rows.requires_grad_(), own).transpose(1, 2)
+            for own in (offsets, offsets if shared_offsets else offsets.clone())
+        )
+        ours = hrx.scaled_dot_product_attention(q, k, k, is_causal=True).values()
+        stock = [torch_sdpa(x, x, x, is_causal=True) for x in rows.transpose(0, 1).split([5, 3, 9], 1)]
+        found, expected = (torch.autograd.grad(x.square().sum(), rows) for x in (ours, torch.cat(stock, 1)))
+    torch.testing.assert_close(found, expected)
+
+
 def test_jagged_tensors_compile_whole(device):
     x = nested(device, [5, 3, 9])
     compiled = torch.compile(hrx.scaled_dot_product_attention, fullgraph=True, backend="aot_eager")

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -82,6 +83,15 @@ def test_a_compiled_model_trains(device, family):
     expected = weight_gradients(model, lambda m: m(tokens, use_cache=False)[0])
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_same_gradients(weight_gradients(model, lambda _: compiled(tokens, use_cache=False)[0]), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3"])
+def test_a_model_that_already_has_adapters(device, family):
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, run = peft.get_peft_model(small_model(family, device), adapters), padded(device)
+    expected = weight_gradients(model, run)
+    assert not hrx.patch(model).left
+    assert_same_gradients(weight_gradients(model, run), expected)
 
 
 def test_a_cached_step_runs_outside_no_grad(device):
