@@ -109,18 +109,22 @@ class DeltaRows {
   }
 
   HRX_DEVICE void stage(const Params& p, int first, int count, Shared& shared) const {
-    shared.rows.template fill<kThreads>(p.forward, own_, first, count, first_row_);
-    const int step = thread_index() / (kColumns / kChunkSize),
-              column = thread_index() * kChunkSize % kColumns;
-    if (step >= count) return;
-    const auto run = [&](const Tensor<4>& tensor) HRX_INLINE_LAMBDA {
-      const int channel = first_column_ + column;
-      return channel < tensor.extent[kChannel] ? own_.run(tensor, first + step, channel) : Run{};
+    const int step = thread_index() * kChunkSize / kColumns, column = thread_index() * kChunkSize % kColumns;
+    const int token = first + lesser(step, count - 1);
+    ArrivingRows<kTokens, kRows, kThreads> rows;
+    LateRun residual, grad_write, grad_out;
+    rows.start(p.forward, own_, first, count, first_row_);
+    own_.start(residual, p.solved[kForwards], token, first_column_ + column);
+    own_.start(grad_write, p.solved[kBackwards], token, first_column_ + column);
+    own_.start(grad_out, p.grad_out, token, first_column_ + column);
+    const float beta = own_.number(p.forward.beta, token);
+    const auto head_gate = [&](int at_step) HRX_INLINE_LAMBDA {
+      return own_.number(p.forward.g, first + lesser(at_step, count - 1));
     };
-    const float beta = own_.beta(p.forward, first + step);
-    store_aligned_floats(&shared.writes[step][column], scaled(run(p.solved[kForwards]), beta));
-    store_aligned_floats(&shared.grad_values[step][column], scaled(run(p.solved[kBackwards]), beta));
-    store_aligned_floats(&shared.grad_outs[step][column], run(p.grad_out));
+    rows.finish(p.forward, head_gate, shared.rows);
+    store_aligned_floats(&shared.writes[step][column], scaled(residual.value(), beta));
+    store_aligned_floats(&shared.grad_values[step][column], scaled(grad_write.value(), beta));
+    store_aligned_floats(&shared.grad_outs[step][column], grad_out.value());
   }
 
   // A token's terms are always one thread's, so they need no order between threads. Their rows are padded.

@@ -24,7 +24,7 @@ class DeltaScan {
   struct Shared {
     Rows rows;
     alignas(kChunkBytes) float values[kTokens][kColumns];  // v, or do
-    float betas[kTokens];
+    float betas[kSpanTokens], head_gates[kSpanTokens];
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
@@ -36,6 +36,14 @@ class DeltaScan {
   }
 
  private:
+  struct Arriving {
+    ArrivingRows<kTokens, Config::head_dim, kThreads> rows;
+    LateRun values;
+  };
+  static_assert(kTokens * kColumns <= kThreads * kChunkSize);
+  static HRX_DEVICE int value_step() { return thread_index() * kChunkSize / kColumns; }
+  static HRX_DEVICE int value_column() { return thread_index() * kChunkSize % kColumns; }
+
   HRX_DEVICE DeltaScan(const DeltaHead& own, int first_column) : own_(own), first_column_(first_column) {}
 
   static HRX_DEVICE int quad_row(int quad) { return (quad * kLanes + thread_index() % kLanes) * 4; }
@@ -45,17 +53,32 @@ class DeltaScan {
     const int length = own_.sequence.length, blocks = ceil_div(length, kTokens);
     each_stored(backwards ? p.grad_final_state : p.forward.initial_state, own_.sequence.index,
                 [](float& held, float& stored) HRX_INLINE_LAMBDA { held = stored; });
+    HRX_UNROLL
+    for (int i = 0; i < kQuads * 4 * kOwnColumns; ++i)
+      settle(state_[i / kOwnColumns / 4][i / kOwnColumns % 4][i % kOwnColumns]);
     const auto store = [](float& held, float& stored) HRX_INLINE_LAMBDA { stored = held; };
     const int first_slot = delta::TileSlots<kSpanTokens>::first_of(p.forward.sequences, own_.sequence);
-    for (int block = 0; block < blocks; ++block) {
+    const auto first_of = [&](int block) HRX_INLINE_LAMBDA {
+      return (backwards ? blocks - 1 - block : block) * kTokens;
+    };
+    Arriving arriving;
+    // A block's tokens are in flight while the one before is scanned.
+    HRX_NO_UNROLL
+    for (int block = -1; block < blocks; ++block) {
       const Params& late = reread(p);
-      const int first = (backwards ? blocks - 1 - block : block) * kTokens;
-      const int count = lesser(length - first, kTokens);
-      if (block == 0 || (backwards ? first + kTokens : first) % kSpanTokens == 0)
-        each_stored(late.checkpoints[backwards], first_slot + first / kSpanTokens, store);
-      barrier();
-      stage(late, backwards ? late.grad_out : late.forward.v, first, count, shared);
-      barrier();
+      const int first = first_of(block), count = block < 0 ? 0 : lesser(length - first, kTokens);
+      if (block >= 0) {
+        barrier();
+        if (block == 0 || (backwards ? first + kTokens : first) % kSpanTokens == 0) {
+          each_stored(late.checkpoints[backwards], first_slot + first / kSpanTokens, store);
+          stage_span(late.forward, first / kSpanTokens * kSpanTokens, shared);
+          barrier();
+        }
+        finish(late, arriving, first, shared);
+        barrier();
+      }
+      if (block + 1 < blocks)
+        start(late, backwards ? late.grad_out : late.forward.v, first_of(block + 1), arriving);
       HRX_NO_UNROLL
       for (int step = 0; step < count && !backwards; ++step) step_forwards(late, shared, first, step);
       HRX_NO_UNROLL
@@ -64,16 +87,28 @@ class DeltaScan {
     if (backwards) each_stored(reread(p).grad_initial_state, own_.sequence.index, store);
   }
 
-  HRX_DEVICE void stage(const Params& p, const Tensor<4>& values, int first, int count,
-                        Shared& shared) const {
-    constexpr int kRuns = kColumns / kChunkSize;
-    static_assert(kTokens * kRuns <= kThreads);
-    shared.rows.template fill<kThreads>(p.forward, own_, first, count, 0);
-    const int step = thread_index() / kRuns, column = thread_index() % kRuns * kChunkSize;
-    if (step >= count) return;
-    store_aligned_floats(&shared.values[step][column],
-                         own_.run(values, first + step, first_column_ + column));
-    if (column == 0) shared.betas[step] = own_.beta(p.forward, first + step);
+  HRX_DEVICE void start(const Params& p, const Tensor<4>& values, int first, Arriving& arriving) const {
+    const int count = lesser(own_.sequence.length - first, kTokens),
+              token = first + lesser(value_step(), count - 1);
+    arriving.rows.start(p.forward, own_, first, count, 0);
+    own_.start(arriving.values, values, token, first_column_ + value_column());
+  }
+
+  static HRX_DEVICE void finish(const Params& p, const Arriving& arriving, int first, Shared& shared) {
+    const auto head_gate = [&](int step)
+                               HRX_INLINE_LAMBDA { return shared.head_gates[(first + step) % kSpanTokens]; };
+    arriving.rows.finish(p.forward, head_gate, shared.rows);
+    Run values = arriving.values.value();
+    settle(values.value);  // in every thread, or the steps would wait for these and so for the next block
+    if (value_step() < kTokens) store_aligned_floats(&shared.values[value_step()][value_column()], values);
+  }
+
+  // A single number's load is waited for at once, so a whole span's go together.
+  HRX_DEVICE void stage_span(const delta::DeltaParams& p, int first, Shared& shared) const {
+    static_assert(kThreads == kSpanTokens);
+    const int token = lesser(first + thread_index(), own_.sequence.length - 1);
+    shared.betas[thread_index()] = own_.number(p.beta, token);
+    shared.head_gates[thread_index()] = own_.number(p.g, token);
   }
 
   HRX_DEVICE void step_forwards(const Params& p, const Shared& shared, int first, int step) {
@@ -83,7 +118,7 @@ class DeltaScan {
     HRX_UNROLL
     for (int j = 0; j < kOwnColumns; ++j) residual.value[j] -= recalled.value[j];
     emit(p.solved[kForwards], first + step, residual);
-    add_outer(shared.rows.keys[step], residual, shared.betas[step]);
+    add_outer(shared.rows.keys[step], residual, shared.betas[(first + step) % kSpanTokens]);
     if (p.forward.out.data) emit(p.forward.out, first + step, recall(shared.rows.queries[step]));
   }
 
@@ -91,7 +126,7 @@ class DeltaScan {
     add_outer(shared.rows.queries[step], Columns::at(shared.values[step][own_column()]), 1);
     const Columns grad_write = recall(shared.rows.keys[step]);
     emit(p.solved[kBackwards], first + step, grad_write);
-    add_outer(shared.rows.keys[step], grad_write, -shared.betas[step]);
+    add_outer(shared.rows.keys[step], grad_write, -shared.betas[(first + step) % kSpanTokens]);
     decay(shared.rows.decays[step]);
   }
 

@@ -19,9 +19,9 @@
 // rounding does not pile up. Everything is float32, and nothing is ever divided by a decay.
 #pragma once
 
-#include "delta/decays.h"
 #include "delta/row_norm.h"
 #include "delta/sequences.h"
+#include "gradients/late_run.h"
 #include "gradients/params.h"
 
 namespace hrx::gradients {
@@ -35,11 +35,12 @@ struct DeltaHead {
   HRX_DEVICE char* row(const Tensor<Rank>& tensor, int token) const {
     return locate(tensor, sequence.batch, sequence.first_token + token, head);
   }
-  HRX_DEVICE Run run(const Tensor<4>& tensor, int token, int channel) const {
-    return load_run(tensor, row(tensor, token), channel);
+  HRX_DEVICE void start(LateRun& run, const Tensor<4>& tensor, int token, int channel) const {
+    run.start(tensor, row(tensor, token), channel);
   }
-  HRX_DEVICE float beta(const delta::DeltaParams& p, int token) const {
-    return load_float(row(p.beta, token), p.beta.dtype);
+  template <int Rank>
+  HRX_DEVICE float number(const Tensor<Rank>& tensor, int token) const {
+    return load_float(row(tensor, token), tensor.dtype);
   }
 };
 
@@ -47,24 +48,48 @@ struct DeltaHead {
 template <int Tokens, int Rows>
 struct alignas(kChunkBytes) StagedRows {
   float queries[Tokens][Rows], keys[Tokens][Rows], decays[Tokens][Rows];
+};
 
-  template <int Threads>
-  HRX_DEVICE void fill(const delta::DeltaParams& p, const DeltaHead& own, int first, int count,
-                       int first_row) {
-    constexpr int kRuns = Rows / kChunkSize;
+// The same on its way. Steps past `count` repeat the last token, and nothing reads them.
+template <int Tokens, int Rows, int Threads>
+class ArrivingRows {
+  static constexpr int kRuns = Rows / kChunkSize, kRounds = (Tokens * kRuns + Threads - 1) / Threads;
+
+ public:
+  HRX_DEVICE void start(const delta::DeltaParams& p, const DeltaHead& own, int first, int count,
+                        int first_row) {
     const DeltaHead keyed = {own.sequence, delta::key_head_of(p, own.head)};
-    HRX_NO_UNROLL
-    for (int index = thread_index(); index < count * kRuns; index += Threads) {
-      const int step = index / kRuns, row = index % kRuns * kChunkSize;
-      const int token = first + step, channel = first_row + row;
-      const bool live = channel < p.k.extent[kChannel];
-      store_aligned_floats(&queries[step][row],
-                           live ? scaled(keyed.run(p.q, token, channel), p.scale) : Run{});
-      store_aligned_floats(&keys[step][row], live ? keyed.run(p.k, token, channel) : Run{});
-      store_aligned_floats(&decays[step][row],
-                           live ? delta::load_decays(p.g, own.row(p.g, token), channel) : Run{});
+    HRX_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const int token = first + lesser(step(round), count - 1), channel = first_row + row();
+      keyed.start(queries_[round], p.q, token, channel);
+      keyed.start(keys_[round], p.k, token, channel);
+      if (p.g.extent[kChannel] > 1) own.start(gates_[round], p.g, token, channel);
     }
   }
+
+  // `head_gate(step)` is a token's g, where it has only one.
+  template <class HeadGate>
+  HRX_DEVICE void finish(const delta::DeltaParams& p, const HeadGate& head_gate,
+                         StagedRows<Tokens, Rows>& staged) const {
+    HRX_UNROLL
+    for (int round = 0; round < kRounds && step(round) < Tokens; ++round) {
+      Run decays = gates_[round].value();
+      const float of_head = head_gate(step(round));
+      HRX_UNROLL
+      for (float& x : decays.value) x = exp_fast(p.g.extent[kChannel] == 1 ? of_head : x);
+      store_aligned_floats(&staged.queries[step(round)][row()], scaled(queries_[round].value(), p.scale));
+      store_aligned_floats(&staged.keys[step(round)][row()], keys_[round].value());
+      store_aligned_floats(&staged.decays[step(round)][row()], decays);
+    }
+  }
+
+ private:
+  static_assert(Threads % kRuns == 0);
+  static HRX_DEVICE int step(int round) { return (round * Threads + thread_index()) / kRuns; }
+  static HRX_DEVICE int row() { return thread_index() % kRuns * kChunkSize; }
+
+  LateRun queries_[kRounds], keys_[kRounds], gates_[kRounds];
 };
 
 // The span that has a slot. A spare slot's is empty.
