@@ -3,6 +3,7 @@
 import numpy as np
 from support import FLOAT8, FLOAT32, normal
 
+WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 5, 17, 40, 300, 2**29, 2**31 - 1, 2**32 + 3, 2**63 - 1]
 QUANTIZED = ["q8_0", "q4_0", "fp8"]
 
 
@@ -25,6 +26,12 @@ def random_cache(rng, shape, storage):
 def poison(shape, dtype):
     """All bits set is NaN in every format, the scales of blocks included."""
     return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 0xFF, np.uint8).view(dtype)
+
+
+def fenced(array):
+    buffer = poison((3, *array.shape), array.dtype)
+    buffer[1] = array
+    return buffer[1]
 
 
 def paged(rng, caches, lengths, page_size):

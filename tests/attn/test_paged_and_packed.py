@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cache_layouts import offsets, packed, paged, poison, random_cache
+from cache_layouts import WILD, fenced, offsets, packed, paged, random_cache
 from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, bits, normal, random_qkv
 
 import hrx_runtime as hrx
@@ -124,15 +124,6 @@ def test_large_heads_in_pages(backend, rng, d):
     q, k, v = random_qkv(rng, 1, 8192, heads=(8, 1), d=d)
     *pools, layout = paged(rng, (k, v), [8192], 64)
     assert_same_bits(backend.attention(q, *pools, **layout), backend.attention(q, k, v))
-
-
-WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 5, 17, 40, 300, 2**29, 2**31 - 1, 2**32 + 3, 2**63 - 1]
-
-
-def fenced(array):
-    buffer = poison((3, *array.shape), array.dtype)
-    buffer[1] = array
-    return buffer[1]
 
 
 @pytest.mark.parametrize(
