@@ -44,7 +44,7 @@ PATH_HEADINGS = ["path", "share", "issue", "LDS-time", *(heading for heading, _ 
 LEGEND = f"""\
 Static estimates from the compiled code, not timings. LDS and scratch are in bytes.
 groups, waves: resident on a WGP and on a SIMD; as a pair, with the large and with the small register file.
-WMMA to waits: instructions in one turn of the hot loop.
+WMMA to waits: instructions in one iteration of the hot loop.
 issue, LDS-time: its cycles of vector issue and of LDS. share: WMMA's cycles over the larger of the two.
 est. TFLOP/s: an estimate for a long prefill; docs/gfx11.md gives its error.
 of dense: that rate over the rate with a dense 16-bit cache.
