@@ -77,11 +77,12 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
 
 def select(ids: Sequence[str], shared_kernels: bool = False) -> list[Case]:
     """With `shared_kernels`, every row is timed on those; one whose target is not for them then has none."""
-    known = {case.id: [case] for case in (*CASES, *SWEEP)} | {"SWEEP": SWEEP, "SHARED": SHARED}
+    groups = {"SWEEP": SWEEP, "SHARED": SHARED, "GRADIENTS": gradients.CASES}
+    known = {case.id: [case] for case in (*CASES, *SWEEP)} | groups
     if unknown := [name for name in ids if name.upper() not in known]:
         choices = ", ".join(case.id for case in CASES)
         raise ValueError(
-            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, shared, sweep or its rows"
+            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, gradients, shared, sweep or its rows"
         )
     cases = [case for name in ids for case in known[name.upper()]] or CASES
     return [
