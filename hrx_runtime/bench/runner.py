@@ -82,7 +82,8 @@ def select(ids: Sequence[str], shared_kernels: bool = False) -> list[Case]:
     if unknown := [name for name in ids if name.upper() not in known]:
         choices = ", ".join(case.id for case in CASES)
         raise ValueError(
-            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, gradients, shared, sweep or its rows"
+            f"there is no benchmark {', '.join(unknown)}; choose from {choices}, "
+            "gradients, shared, sweep or its rows"
         )
     cases = [case for name in ids for case in known[name.upper()]] or CASES
     return [
