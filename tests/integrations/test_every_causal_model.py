@@ -16,6 +16,7 @@ from model_support import (
     STOCK_MIXERS,
     import_with_torch_code,
     left_padded,
+    logits_alone,
     relative_error,
     small_model,
 )
@@ -25,6 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import hrx_runtime as hrx
 
 BOUND = 2e-3
+PACKED_LENGTHS = [5, 7]
 MOST_PARAMETERS = 20_000_000
 SMALL = (
     LATENT
@@ -40,12 +42,14 @@ SMALL = (
     | {"mamba_n_heads": 8, "mamba_d_head": 16, "sliding_window": 6, "is_decoder": True}
 )
 """Each is given only to a config that has it."""
+HELD_MODELS = {"text_config", "vision_config", "audio_config"}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 PECULIAR = {
     "bailing_hybrid": HYBRID,
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -61,12 +65,11 @@ PECULIAR = {
 }
 
 
-def tiny_model(family):
+def tiny_settings(config_class):
+    """Also of the text, vision and audio models that it holds."""
+    family = config_class.model_type
     if family in FAMILIES | RELATIVES | NEWEST:
-        return small_model(family)
-    with contextlib.suppress(ImportError):
-        import_with_torch_code(model_type_to_module_name(family))
-    config_class = transformers.CONFIG_MAPPING[family]
+        return SHARED | (FAMILIES | RELATIVES | NEWEST)[family]
     known = inspect.signature(config_class).parameters
     sizes = {name: value for name, value in SMALL.items() if name in known}
     sizes = SHARED | sizes if "kv_lora_rank" in known else sizes | SHARED
@@ -74,7 +77,19 @@ def tiny_model(family):
         sizes |= {"num_key_value_heads": 4, "head_dim": 8}
     if isinstance(getattr(config_class, "head_dim", None), property):
         del sizes["head_dim"]
-    config = config_class(**sizes | STOCK_MIXERS.get(family, {}) | PECULIAR.get(family, {}))
+    for name in HELD_MODELS & config_class.sub_configs.keys():
+        if (held := getattr(config_class(), name)) is not None:
+            sizes[name] = tiny_settings(type(held)) | {"model_type": held.model_type}
+    return sizes | STOCK_MIXERS.get(family, {}) | PECULIAR.get(family, {})
+
+
+def tiny_model(family):
+    if family in FAMILIES | RELATIVES | NEWEST:
+        return small_model(family)
+    with contextlib.suppress(ImportError):
+        import_with_torch_code(model_type_to_module_name(family))
+    config_class = transformers.CONFIG_MAPPING[family]
+    config = config_class(**tiny_settings(config_class))
     with torch.device("meta"):
         parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if parameters > MOST_PARAMETERS:
@@ -96,6 +111,17 @@ def generated_logits(model):
         return_dict_in_generate=True,
     )
     return torch.stack(output.logits)
+
+
+def assert_parts_texts_or_refuses(model, tokens, alone):
+    offsets = torch.tensor([0, *PACKED_LENGTHS]).cumsum(0)
+    for use_cache in (False, True):
+        try:
+            logits = model(input_ids=tokens, use_cache=use_cache, cu_seq_lens_q=offsets).logits
+        except hrx.UnsupportedError as refusal:
+            assert "cannot keep them apart" in str(refusal)  # noqa: PT017
+        else:
+            assert relative_error(logits, alone) < BOUND
 
 
 def innermost_mixers(model):
@@ -129,6 +155,8 @@ def test_right_or_refused(family):
         with warnings.catch_warnings(action="ignore"):
             model = tiny_model(family)
             expected, mixers = generated_logits(model), innermost_mixers(model)
+            tokens, _ = left_padded([sum(PACKED_LENGTHS)], "cpu")
+            alone = logits_alone(model, tokens, PACKED_LENGTHS)
     except Exception as error:
         assert family not in FAMILIES | RELATIVES | NEWEST | STOCK_MIXERS | PECULIAR
         pytest.skip(f"stock does not run at these sizes: {error!r:.90}")
@@ -139,6 +167,7 @@ def test_right_or_refused(family):
         assert torch.equal(generated_logits(model), expected)
         return
     assert relative_error(generated_logits(model), expected) < BOUND
+    assert_parts_texts_or_refuses(model, tokens, alone)
     assert mixers or family not in FAMILIES | RELATIVES | NEWEST
     reported = [f"{name}." for name in patch.moved | patch.left]
     for mixer in (f"{name}." for name in mixers):

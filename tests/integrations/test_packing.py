@@ -237,6 +237,23 @@ def test_a_model_that_withholds_its_keywords_is_packed_only_as_stock_is():
         model(tokens, **marked("position_ids"))
 
 
+@each_mark
+def test_a_head_that_drops_its_keywords_does_not_lose_the_marks(mark):
+    config = transformers.FalconConfig(
+        vocab_size=64, hidden_size=64, num_hidden_layers=2, num_attention_heads=4
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    tokens, _ = left_padded([sum(LENGTHS)], "cpu")
+    alone, joined = logits_alone(model, tokens, LENGTHS), model(tokens).logits
+    hrx.patch(model)
+    embedded = model.get_input_embeddings()(tokens)
+    assert_close(model(tokens, use_cache=False, **marked(mark)).logits, alone)
+    assert_close(model(inputs_embeds=embedded, use_cache=False, **marked(mark)).logits, alone)
+    with pytest.raises(hrx.UnsupportedError, match="only from position_ids"):
+        model(input_ids=tokens, **marked(mark))
+    assert_close(model(tokens).logits, joined)
+
+
 def test_chunked_attention_is_packed_within_one_chunk():
     sizes = {"intermediate_size_mlp": 32, "num_local_experts": 2}
     model, tokens, alone = patched_and_alone("llama4_text", attention_chunk_size=13, **sizes)

@@ -49,7 +49,7 @@ def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
     _unshare_configs(model)
     for module in dict.fromkeys(layer.module for layer in layers if layer.moves):
         _move_layer(module)
-    _read_calls(layers)
+    _read_calls(model, layers)
     owners = list(filter(survey.takes_backends, model.modules()))
     for owner in owners:
         _stock(owner).config["_attn_implementation_internal"] = owner.config._attn_implementation
@@ -105,7 +105,7 @@ def _move_layer(module: Any) -> None:
         )
 
 
-def _read_calls(layers: Sequence[survey.Layer]) -> None:
+def _read_calls(model: Any, layers: Sequence[survey.Layer]) -> None:
     owners = dict.fromkeys(layer.owner for layer in layers if layer.moves and layer.owner is not None)
     for owner in filter(survey.takes_backends, owners):
         is_wrapper = sum(module in owners for module in owner.modules()) > 1
@@ -114,6 +114,9 @@ def _read_calls(layers: Sequence[survey.Layer]) -> None:
             owner.register_forward_pre_hook(hooks.before, with_kwargs=True),
             owner.register_forward_hook(hooks.after, with_kwargs=True),
         ]
+    for head in filter(survey.takes_backends, model.modules()):
+        if head not in owners:
+            _stock(head).hooks.append(head.register_forward_pre_hook(reader.before_head, with_kwargs=True))
 
 
 def _unshare_configs(model: Any) -> None:

@@ -74,6 +74,8 @@ def make_mask(*, config: Any = None, dtype: Any = torch.float32, **request: Any)
     elif (visible := masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})) is None:
         return None
     else:
+        if (packed := _carried_texts(request)) is not None:
+            packed.taken, visible = True, visible & packed.same_text(shape[3])
         brief = Flags(shape, visible)
     return defer(brief, shape, dtype, request.get("device", "cpu"))
 
@@ -95,10 +97,8 @@ def _causal_mask(shape: tuple[int, int, int, int], request: dict[str, Any]) -> C
     in_use = cached - request.get("kv_offset", 0) + tokens
     if in_use > keys:
         raise ValueError(f"the call needs room for {in_use} keys, and its cache or attention_mask has {keys}")
-    given = request.get("attention_mask")
-    packed = None if given is None or is_tracing(given) else getattr(given, texts.KEYWORD, None)
     window, device = request.get("local_size"), request.get("device", "cpu")
-    return CausalMask(shape, keys - in_use, window, _padding(request, in_use), packed, device)
+    return CausalMask(shape, keys - in_use, window, _padding(request, in_use), _carried_texts(request), device)
 
 
 def _padding(request: dict[str, Any], keys: int) -> Array | None:
@@ -118,6 +118,11 @@ def carrying(packed: Texts, padding: Array) -> Array:
     """A mask of two axes that brings the texts along, for layers that keep their keywords from attention."""
     setattr(padding, texts.KEYWORD, packed)
     return padding
+
+
+def _carried_texts(request: dict[str, Any]) -> Texts | None:
+    given = request.get("attention_mask")
+    return None if given is None or is_tracing(given) else getattr(given, texts.KEYWORD, None)
 
 
 def read(mask: Any) -> Any:

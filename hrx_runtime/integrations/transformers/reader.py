@@ -1,6 +1,6 @@
 """Reads a call of a patched model once, on its way in, and tells every layer the same.
 
-The hooks sit on each innermost transformers model that has moved layers, such as `LlamaModel`.
+A `Reader` sits on each innermost transformers model that has moved layers, such as `LlamaModel`.
 """
 
 import inspect
@@ -19,6 +19,9 @@ from .texts import Texts
 
 PARTING_INDEXERS = frozenset(["DeepseekV32Indexer", "GlmMoeDsaIndexer"])
 """Their stock code keeps packed texts apart. One that pools keys may do so across a boundary."""
+TOKENS = ("input_ids", "inputs_embeds")
+CARRIED_MARKS = "_hrx_marks"
+"""An attribute of a call's tokens."""
 
 
 class Reader:
@@ -46,6 +49,7 @@ class Reader:
         if not self.reads:
             return None
         arguments = dict(zip(self.positional[: len(args)], args, strict=False)) | kwargs
+        arguments = _carried_marks(arguments) | arguments
         if "write_index" in arguments:
             changes = batching.changes(arguments)
         elif "input_ids" not in self.positional and "inputs_embeds" not in self.positional:
@@ -142,6 +146,29 @@ class Reader:
         ):
             return "its chunks of attention are counted from the start of the row"
         return None
+
+
+def before_head(model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, Arguments] | None:
+    """A head may keep its keywords from the model inside, as Falcon's does. The tokens bring the marks."""
+    marks = {name: kwargs[name] for name in texts.MARKS if kwargs.get(name) is not None}
+    if not marks or is_tracing():
+        return None
+
+    def carrying(tokens: Any) -> Any:
+        if isinstance(tokens, torch.Tensor):
+            tokens = tokens.view_as(tokens)  # the caller may use its own again, unmarked
+            setattr(tokens, CARRIED_MARKS, marks)
+        return tokens
+
+    named = {name: carrying(kwargs[name]) for name in TOKENS if name in kwargs}
+    return (*map(carrying, args[:1]), *args[1:]), kwargs | named
+
+
+def _carried_marks(arguments: Arguments) -> Arguments:
+    marks: Arguments = {}
+    for name in () if is_tracing() else TOKENS:
+        marks |= getattr(arguments.get(name), CARRIED_MARKS, {})
+    return marks
 
 
 def before_indexed_attention(layer: Any, args: Any, kwargs: Arguments) -> tuple[Any, Arguments] | None:
