@@ -98,7 +98,9 @@ def _causal_mask(shape: tuple[int, int, int, int], request: dict[str, Any]) -> C
     if in_use > keys:
         raise ValueError(f"the call needs room for {in_use} keys, and its cache or attention_mask has {keys}")
     window, device = request.get("local_size"), request.get("device", "cpu")
-    return CausalMask(shape, keys - in_use, window, _padding(request, in_use), _carried_texts(request), device)
+    return CausalMask(
+        shape, keys - in_use, window, _padding(request, in_use), _carried_texts(request), device
+    )
 
 
 def _padding(request: dict[str, Any], keys: int) -> Array | None:
