@@ -26,6 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import hrx_runtime as hrx
 
 BOUND = 2e-3
+LISTED = FAMILIES | RELATIVES | NEWEST
 PACKED_LENGTHS = [5, 7]
 MOST_PARAMETERS = 20_000_000
 SMALL = (
@@ -68,8 +69,8 @@ PECULIAR = {
 def tiny_settings(config_class):
     """Also of the text, vision and audio models that it holds."""
     family = config_class.model_type
-    if family in FAMILIES | RELATIVES | NEWEST:
-        return SHARED | (FAMILIES | RELATIVES | NEWEST)[family]
+    if family in LISTED:
+        return SHARED | LISTED[family]
     known = inspect.signature(config_class).parameters
     sizes = {name: value for name, value in SMALL.items() if name in known}
     sizes = SHARED | sizes if "kv_lora_rank" in known else sizes | SHARED
@@ -84,7 +85,7 @@ def tiny_settings(config_class):
 
 
 def tiny_model(family):
-    if family in FAMILIES | RELATIVES | NEWEST:
+    if family in LISTED:
         return small_model(family)
     with contextlib.suppress(ImportError):
         import_with_torch_code(model_type_to_module_name(family))
@@ -158,7 +159,7 @@ def test_right_or_refused(family):
             tokens, _ = left_padded([sum(PACKED_LENGTHS)], "cpu")
             alone = logits_alone(model, tokens, PACKED_LENGTHS)
     except Exception as error:
-        assert family not in FAMILIES | RELATIVES | NEWEST | STOCK_MIXERS | PECULIAR
+        assert family not in LISTED | STOCK_MIXERS | PECULIAR
         pytest.skip(f"stock does not run at these sizes: {error!r:.90}")
     try:
         patch = hrx.patch(model)
@@ -168,7 +169,7 @@ def test_right_or_refused(family):
         return
     assert relative_error(generated_logits(model), expected) < BOUND
     assert_parts_texts_or_refuses(model, tokens, alone)
-    assert mixers or family not in FAMILIES | RELATIVES | NEWEST
+    assert mixers or family not in LISTED
     reported = [f"{name}." for name in patch.moved | patch.left]
     for mixer in (f"{name}." for name in mixers):
         assert any(mixer.startswith(name) or name.startswith(mixer) for name in reported), mixer

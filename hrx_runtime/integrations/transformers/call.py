@@ -16,6 +16,8 @@ HOLDS_PACKED_TEXTS = "_hrx_holds_packed_texts"
 """An attribute of a cache."""
 ATTENTION_TYPES = ("full_attention", "sliding_attention")
 """Keys of a dict of masks."""
+TOKEN_AXES = {"input_ids": 2, "inputs_embeds": 3}
+"""The arguments that may hold a call's tokens, and how many axes each has."""
 
 Arguments = dict[str, Any]
 
@@ -28,7 +30,7 @@ class Call:
         self.mask, self.cache = arguments.get("attention_mask"), texts.cache_among(arguments.values())
         self.tokens: Array = None
         """`[batch, tokens, ...]`, if the model was given any."""
-        for name, axes in (("input_ids", 2), ("inputs_embeds", 3)):
+        for name, axes in TOKEN_AXES.items():
             if getattr(arguments.get(name), "ndim", None) == axes:
                 self.tokens = arguments[name]
 

@@ -56,10 +56,7 @@ class CausalMask:
             visible = visible.triu(cached - self.window + 1)
         if self.padding is not None:
             visible = visible & torch.nn.functional.pad(self.padding, (0, self.spare_keys))[:, None, None]
-        if self.packed is not None:
-            self.packed.taken = True
-            visible = visible & self.packed.same_text(keys)
-        return _additive(visible.expand(self.shape), dtype)
+        return _additive(_within_texts(visible, self.packed, keys).expand(self.shape), dtype)
 
 
 def make_mask(*, config: Any = None, dtype: Any = torch.float32, **request: Any) -> Array | None:
@@ -74,9 +71,7 @@ def make_mask(*, config: Any = None, dtype: Any = torch.float32, **request: Any)
     elif (visible := masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})) is None:
         return None
     else:
-        if (packed := _carried_texts(request)) is not None:
-            packed.taken, visible = True, visible & packed.same_text(shape[3])
-        brief = Flags(shape, visible)
+        brief = Flags(shape, _within_texts(visible, _carried_texts(request), shape[3]))
     return defer(brief, shape, dtype, request.get("device", "cpu"))
 
 
@@ -110,6 +105,13 @@ def _padding(request: dict[str, Any], keys: int) -> Array | None:
         return None
     padding = masking_utils.prepare_padding_mask(padding, keys, first_key)[:, first_key : first_key + keys]
     return padding if is_tracing(padding) or not padding.all() else None
+
+
+def _within_texts(visible: Array, packed: Texts | None, keys: int) -> Array:
+    if packed is None:
+        return visible
+    packed.taken = True
+    return visible & packed.same_text(keys)
 
 
 def _additive(visible: Array, dtype: Any) -> Array:

@@ -13,13 +13,12 @@ from transformers.utils.import_utils import is_tracing
 
 from ...dispatch.errors import UnsupportedError
 from . import batching, delta_net, masks, survey, texts
-from .call import HOLDS_PACKED_TEXTS, Arguments, Call
+from .call import HOLDS_PACKED_TEXTS, TOKEN_AXES, Arguments, Call
 from .name import NAME
 from .texts import Texts
 
 PARTING_INDEXERS = frozenset(["DeepseekV32Indexer", "GlmMoeDsaIndexer"])
 """Their stock code keeps packed texts apart. One that pools keys may do so across a boundary."""
-TOKENS = ("input_ids", "inputs_embeds")
 CARRIED_MARKS = "_hrx_marks"
 """An attribute of a call's tokens."""
 
@@ -52,7 +51,7 @@ class Reader:
         arguments = _carried_marks(arguments) | arguments
         if "write_index" in arguments:
             changes = batching.changes(arguments)
-        elif "input_ids" not in self.positional and "inputs_embeds" not in self.positional:
+        elif not any(name in self.positional for name in TOKEN_AXES):
             changes = _not_packed(arguments)  # a vision tower, which is handed the text's keywords too
         else:
             changes = self._changes(Call(model.config, arguments))
@@ -160,13 +159,13 @@ def before_head(model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[A
             setattr(tokens, CARRIED_MARKS, marks)
         return tokens
 
-    named = {name: carrying(kwargs[name]) for name in TOKENS if name in kwargs}
+    named = {name: carrying(kwargs[name]) for name in TOKEN_AXES if name in kwargs}
     return (*map(carrying, args[:1]), *args[1:]), kwargs | named
 
 
 def _carried_marks(arguments: Arguments) -> Arguments:
     marks: Arguments = {}
-    for name in () if is_tracing() else TOKENS:
+    for name in () if is_tracing() else TOKEN_AXES:
         marks |= getattr(arguments.get(name), CARRIED_MARKS, {})
     return marks
 
