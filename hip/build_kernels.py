@@ -24,7 +24,8 @@ HIP_FOLDER = Path(__file__).resolve().parent
 FAMILIES = ("gfx11", "nvidia")
 ELEMENT_TYPES = {"float16": "Float16", "bfloat16": "BFloat16"}
 WARNINGS = ["-Wall", "-Wextra"]
-AMD_FLAGS = ["-O3", "-ffp-contract=off", "-nogpulib"]
+# Joining words into vectors of its own choice, clang copies loads that are in flight, and so waits for them.
+AMD_FLAGS = ["-O3", "-fno-slp-vectorize", "-ffp-contract=off", "-nogpulib"]
 # On gfx11 a dual-issue pair can read a register too early (llvm/llvm-project#220348), and clang 22 forms such
 # pairs. Without any, no compiler can.
 GFX11_FLAGS = ["-mllvm", "-amdgpu-enable-vopd=0"]

@@ -216,9 +216,8 @@ def attention_cycles(loop: Loop) -> dict[str, Any]:
     if "adjacent tile" not in loop.side_paths:
         return {"turns": {}, "extras": {}}
     formats = QUANTIZED_FORMATS if "blocks" in loop.side_paths else {"16-bit": set()}
-    scattered = "scattered tile" if "scattered tile" in loop.side_paths else "ragged tile"
     turns = {
-        name: {"adjacent": loop.cycles(own | {"adjacent tile"}), "scattered": loop.cycles(own | {scattered})}
+        name: {keys: loop.cycles(own | {f"{keys} tile"}) for keys in ("adjacent", "scattered")}
         for name, own in formats.items()
     }
     extras = {}

@@ -114,6 +114,9 @@ inline u32 scale_float16_pair(u32 pair, float factor) {
   const auto scaled = [&](u16 half) -> u32 { return float_to_float16(float16_to_float(half) * factor); };
   return scaled(pair) | scaled(pair >> 16) << 16;
 }
+inline u32 bytes_over_1024(u32 word, int first) {
+  return (word >> 8 * first & 0xff) | (word >> 8 * first & 0xff00) << 8 | 0x64006400;
+}
 inline u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
   const auto scaled = [&](int index) -> u32 {
     return float_to_float16((static_cast<int>(word >> 8 * index & 0xff) - offset) * float16_to_float(scale));

@@ -6,10 +6,12 @@
 //   multiply_add    C += A * B^T
 //   RowTile         LDS whose rows are the rows of an operand (Q, K)
 //   ColumnTile      LDS whose columns are the rows of an operand (V)
+//   BlockColumnTile the same, for lanes that each fill 32 columns
 //   DualTile        LDS that is both (MLA)
 //   TileCopy        global memory to any tile, in flight between start() and finish()
 //   RegisterStage   the same, with a conversion on the way
-//   load_whole      one access of up to 16 bytes; also store_whole and start_loose_load
+//   load_whole      one access of up to 16 bytes; also store_whole, and load_loose and LooseBlock with less
+//   alignment
 #pragma once
 
 #if defined(__CUDACC__)

@@ -20,7 +20,7 @@ struct Operand {
 HRX_DEVICE int accumulator_row(u32 lane, int) { return lane % 2 * 8 + lane % 16 / 2; }
 // The lane, in each half-wave, that stands for a row of a 16x16 tile.
 HRX_DEVICE int lane_of_row(u32 row) { return row % 8 * 2 + row % 16 / 8; }
-// Where, among 18 chunks, a ColumnTile keeps that lane's column.
+// Where, among 17 chunks, a ColumnTile keeps that lane's column.
 HRX_DEVICE int column_slot(u32 lane) { return lane; }
 
 // From the two chunks of this lane's row.

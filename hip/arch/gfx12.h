@@ -19,7 +19,7 @@ struct Operand {
 HRX_DEVICE int accumulator_row(u32 lane, int) { return lane % 16; }
 // The lane, in each half-wave, that stands for a row of a 16x16 tile.
 HRX_DEVICE int lane_of_row(u32 row) { return row % 16; }
-// Where, among 18 chunks, a ColumnTile keeps that lane's column.
+// Where, among 17 chunks, a ColumnTile keeps that lane's column.
 HRX_DEVICE int column_slot(u32 lane) { return lane + lane / 8; }
 
 // From the two chunks of this lane's row.

@@ -117,6 +117,9 @@ struct ColumnTile : SwizzledTile<Rows, Columns> {
   }
 };
 
+template <int Rows, int Columns>
+using BlockColumnTile = ColumnTile<Rows, Columns>;
+
 // Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V).
 template <int Rows, int Columns, int Transposed>
 struct DualTile : RowTile<Rows, Columns> {

@@ -17,6 +17,8 @@ HRX_DEVICE void store_whole(T& to, const T& value) {
 }
 
 HRX_DEVICE int pinned_uniform(int value) { return value; }
+// ptxas then knows that the lanes agree, and keeps what follows from it out of their registers.
+HRX_DEVICE int agreed(int value) { return __shfl_sync(kAllLanes, value, 0); }
 HRX_DEVICE void drain_lds_loads() {}
 HRX_DEVICE void settle(float&) {}
 
@@ -46,26 +48,33 @@ HRX_DEVICE u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale
   return pair;
 }
 
-// Loads must be aligned here, so this reads the words in which the bytes start, and the last two bytes apart.
-// Nothing past the end is touched.
-constexpr int kLooseWords = 6;
-template <int Words>
-HRX_DEVICE void start_loose_load(u32* held, const char* address) {
-  const u32 early_bytes = reinterpret_cast<u64>(address) % 4;
-  const u32* aligned = reinterpret_cast<const u32*>(address - early_bytes);
-  HRX_UNROLL
-  for (int i = 0; i < Words; ++i) held[i] = aligned[i];
-  if (early_bytes) held[Words] = *reinterpret_cast<const u16*>(aligned + Words);
-  held[kLooseWords - 1] = early_bytes * 8;
+// Loads must be aligned here. Nothing past the end is touched.
+HRX_DEVICE u64 load_loose(const char* address) {
+  const bool early = reinterpret_cast<u64>(address) % 4;
+  const u32* aligned = reinterpret_cast<const u32*>(address - 2 * early);
+  const u32 last = early ? *reinterpret_cast<const u16*>(aligned + 2) : 0;
+  return u64{__funnelshift_r(aligned[1], last, 16 * early)} << 32 |
+         __funnelshift_r(aligned[0], aligned[1], 16 * early);
 }
-// For rows that are mostly aligned.
-HRX_DEVICE void start_likely_aligned_load(u32* held, const char* address) {
-  if (reinterpret_cast<u64>(address) % 16) return start_loose_load<4>(held, address);
-  const uint4 words = *reinterpret_cast<const uint4*>(address);
-  held[0] = words.x, held[1] = words.y, held[2] = words.z, held[3] = words.w;
-}
-HRX_DEVICE u32 loose_word(const u32* held, int index) {
-  return __funnelshift_r(held[index], held[index + 1], held[kLooseWords - 1]);
-}
+
+// Whole words, the two bytes that lie before or after them, and 16 if the scale is in the first word.
+struct LooseBlock {
+  static constexpr int kWords = 10, kHalfWord = 8, kShiftBits = 9;
+  u32 raw[kWords];
+
+  HRX_DEVICE void start(const char* address, int words) {
+    const u32 early_bytes = reinterpret_cast<u64>(address) & 2;
+    HRX_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (i < 4 || words > 4) raw[i] = reinterpret_cast<const u32*>(address + early_bytes)[i];
+    }
+    raw[kHalfWord] = *reinterpret_cast<const u16*>(address + (early_bytes ? 0 : 4 * words));
+    raw[kShiftBits] = 16 - 8 * early_bytes;
+  }
+  HRX_DEVICE u16 scale() const { return raw[kShiftBits] ? raw[0] : raw[kHalfWord]; }
+  HRX_DEVICE u32 word(int index, int words) const {
+    return __funnelshift_r(raw[index], raw[index + 1 < words ? index + 1 : kHalfWord], raw[kShiftBits]);
+  }
+};
 
 }  // namespace hrx

@@ -14,6 +14,9 @@ namespace hrx {
 
 constexpr int kRowSlots = 1;
 
+// A value that all lanes share. They call this together.
+HRX_DEVICE int agreed(int value) { return wave_uniform(value); }
+
 // Kernels of one stream never overlap here.
 HRX_DEVICE void allow_next_kernel() {}
 HRX_DEVICE void wait_for_previous_kernel() {}
@@ -59,20 +62,31 @@ HRX_DEVICE u32 scale_pair(u32 pair, float factor) {
 HRX_DEVICE void gather_run(u32 (&)[4]) {}
 HRX_DEVICE int run_column(int lane) { return accumulator_column(lane, 0); }
 
-// One byte of a word as a float, plus kByteBias. It is one instruction on every target.
-constexpr float kByteBias = 0;
-HRX_DEVICE float biased_byte(u32 word, int index) { return static_cast<float>(word >> 8 * index & 0xff); }
+// One byte of a word as a float, plus kByteBias. A fused multiply-add widens its factor for nothing.
+constexpr float kByteBias = 1024;
+HRX_DEVICE float biased_byte(u32 word, int index) {
+  return float16_to_float(bytes_over_1024(word, index / 2 * 2) >> index % 2 * 16);
+}
 
-// A load of up to 4 words from an address that is aligned to only two bytes. It waits in kLooseWords words,
-// which start as zeros. Global loads need no alignment here.
-constexpr int kLooseWords = 4;
-template <int Words>
-HRX_DEVICE void start_loose_load(u32* held, const char* address) {
-  load_unaligned<Words>(held, address);
+// Eight bytes from an address that is aligned to only two. Global loads need no alignment here.
+HRX_DEVICE u64 load_loose(const char* address) {
+  u32 words[2];
+  load_unaligned<2>(words, address);
+  return u64{words[1]} << 32 | words[0];
 }
-HRX_DEVICE void start_likely_aligned_load(u32* held, const char* address) {
-  start_loose_load<4>(held, address);
-}
-HRX_DEVICE u32 loose_word(const u32* held, int index) { return held[index]; }
+
+// A 16-bit scale and the 4 or 8 words after it, from such an address. start() does not wait for them.
+struct LooseBlock {
+  static constexpr int kWords = 9;
+  u32 raw[kWords];
+
+  HRX_DEVICE void start(const char* address, int words) {
+    raw[8] = load_whole(*reinterpret_cast<const u16*>(address));
+    load_unaligned<4>(raw, address + sizeof(u16));
+    if (words > 4) load_unaligned<4>(raw + 4, address + sizeof(u16) + kChunkBytes);
+  }
+  HRX_DEVICE u16 scale() const { return raw[8]; }
+  HRX_DEVICE u32 word(int index, int) const { return raw[index]; }
+};
 
 }  // namespace hrx

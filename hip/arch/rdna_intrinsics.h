@@ -150,12 +150,15 @@ HRX_DEVICE u32 scale_float16_pair(u32 pair, float factor) {
   return bit_cast<u32>(bit_cast<Pair>(pair) * static_cast<_Float16>(factor));
 }
 
-// Bytes `first` and `first + 1` of a word, less `offset`, times the float16 `scale`, rounded once.
-// A byte in the low end of 1024.0 adds its value.
+// Bytes `first` and `first + 1` of a word, each plus 1024, in float16.
+HRX_DEVICE u32 bytes_over_1024(u32 word, int first) {
+  return __builtin_amdgcn_perm(0x64646464, word, 0x04010400 + first * 0x00010001);
+}
+
+// Those bytes less `offset`, times the float16 `scale`, rounded once.
 HRX_DEVICE u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
   using Pair = _Float16 __attribute__((ext_vector_type(2)));
-  const Pair biased =
-      bit_cast<Pair>(__builtin_amdgcn_perm(0x64646464, word, 0x04010400 + first * 0x00010001));
+  const Pair biased = bit_cast<Pair>(bytes_over_1024(word, first));
   return bit_cast<u32>((biased - static_cast<_Float16>(1024 + offset)) * bit_cast<_Float16>(scale));
 }
 

@@ -46,33 +46,44 @@ struct RowTile {
   }
 };
 
-// Held transposed: a chunk is 8 rows of one column. The two spare chunks spread writes over the banks.
-template <int Rows, int Columns>
+// Held transposed: a chunk is 8 rows of one column. Spare chunks spread writes over the banks: 16 columns
+// take `Slots`, and `Spare` follow each 8 rows.
+template <int Rows, int Columns, int Slots = 18, int Spare = 0>
 struct ColumnTile {
   static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 2;
-  static constexpr int kSlots = 16 + 2;
-  Chunk chunks[Rows / kChunkSize][Columns / 16][kSlots];
+  static constexpr int kBandChunks = Columns / 16 * Slots + Spare;
+  Chunk chunks[Rows / kChunkSize][kBandChunks];
 
   HRX_DEVICE u32& row_pair(u32 pair, u32 column) {
-    const u32 chunk = (pair / 4 * (Columns / 16) + column / 16) * kSlots + column_slot(lane_of_row(column));
+    const u32 chunk = pair / 4 * kBandChunks + column / 16 * Slots + column_slot(lane_of_row(column));
     return reinterpret_cast<u32*>(chunks)[chunk * 4 + pair % 4];
   }
-  HRX_DEVICE void store(int pair, int index, const Chunk (&rows)[2]) {
+  // `pair_in(column)` gives both rows' values in each of the chunk's columns.
+  template <class PairIn>
+  HRX_DEVICE void store_pairs(int pair, int index, const PairIn& pair_in) {
     // The columns of one chunk are evenly spaced, which the compiler does not see through the lane layout.
     u32* first = &row_pair(pair, index * kChunkSize);
     const int column_stride_words = 4 * column_slot(lane_of_row(1));
     HRX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      store_whole(first[2 * i * column_stride_words], low_halves(rows[0].word[i], rows[1].word[i]));
-      store_whole(first[(2 * i + 1) * column_stride_words], high_halves(rows[0].word[i], rows[1].word[i]));
-    }
+    for (int column = 0; column < kChunkSize; ++column)
+      store_whole(first[column * column_stride_words], pair_in(column));
+  }
+  HRX_DEVICE void store(int pair, int index, const Chunk (&rows)[2]) {
+    store_pairs(pair, index, [&](int column) HRX_INLINE_LAMBDA {
+      const u32 first = rows[0].word[column / 2], second = rows[1].word[column / 2];
+      return column % 2 ? high_halves(first, second) : low_halves(first, second);
+    });
   }
 
   HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
-    return load_operand(&chunks[first_row / kChunkSize][first_column / 16][column_slot(lane_index() % 16)],
-                        Columns / 16 * kSlots);
+    return load_operand(
+        &chunks[first_row / kChunkSize][first_column / 16 * Slots + column_slot(lane_index() % 16)],
+        kBandChunks);
   }
 };
+
+template <int Rows, int Columns>
+using BlockColumnTile = ColumnTile<Rows, Columns, Columns == 64 ? 18 : 17, 1>;
 
 // There is no asynchronous copy to LDS.
 constexpr bool kCopiesWaitInRegisters = true;

@@ -18,6 +18,18 @@ HRX_DEVICE RunPlace place_run(CacheFormat format, u32 run) {
   return {block_byte, block_byte + 2 + run % (q8 ? 4 : 2) * kChunkSize};
 }
 
+struct RunBytes {
+  u32 words[2];
+  u16 scale;
+};
+
+// From a packed row that is aligned to two bytes.
+HRX_DEVICE RunBytes load_run_bytes(CacheFormat format, const char* row, int run) {
+  const RunPlace place = place_run(format, run);
+  const u64 bytes = load_loose(row + place.first_byte);
+  return {{static_cast<u32>(bytes), static_cast<u32>(bytes >> 32)}, at<u16>(row + place.scale_byte)};
+}
+
 HRX_DEVICE float widen_fp8(u32 byte) {
   const u16 as_float16 = (byte & 0x7f) == 0x7f ? 0x7e00 : (byte & 0x7f) << 7 | (byte & 0x80) << 8;
   return float16_to_float(as_float16) * 256;
@@ -29,8 +41,8 @@ HRX_DEVICE u32 unsigned_levels(CacheFormat format, int run, u32 word) {
 }
 HRX_DEVICE int level_offset(CacheFormat format) { return format == CacheFormat::q8_0 ? 128 : 8; }
 
-// `words` holds the run's 8 bytes.
-HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&words)[2], u16 scale_bits) {
+HRX_DEVICE Run dequantize(CacheFormat format, int run, const RunBytes& bytes) {
+  const auto& [words, scale_bits] = bytes;
   Run values;
   if (format == CacheFormat::fp8) {
     HRX_UNROLL
@@ -46,46 +58,48 @@ HRX_DEVICE Run dequantize(CacheFormat format, int run, const u32 (&words)[2], u1
   return values;
 }
 
-// The same, narrowed.
+// Whether it holds a NaN of fp8's, or has a scale with which it could round past the largest float16.
 template <class Element>
-HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const u32 (&words)[2], u16 scale_bits) {
+HRX_DEVICE bool needs_care(CacheFormat format, const RunBytes& bytes) {
+  const auto carried = [&](int i) HRX_INLINE_LAMBDA { return (bytes.words[i] & 0x7f7f7f7f) + 0x01010101; };
+  if (format == CacheFormat::fp8) return (carried(0) | carried(1)) & 0x80808080;
+  return Element::dtype == DType::float16 && magnitude(float16_to_float(bytes.scale)) > 65504 / 128;
+}
+
+// The same, narrowed. Care that is not needed changes no bit.
+template <class Element>
+HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const RunBytes& bytes, bool careful) {
   constexpr bool kFloat16 = Element::dtype == DType::float16;
-  // fp8's bits need only be moved to the low end of a wider exponent, unless one of them is a NaN.
-  if (format == CacheFormat::fp8 &&
-      !HRX_RARELY((((words[0] & 0x7f7f7f7f) + 0x01010101) | ((words[1] & 0x7f7f7f7f) + 0x01010101)) &
-                  0x80808080)) {
+  if (format == CacheFormat::fp8 && !careful) {
+    // Its bits need only be moved to the low end of a wider exponent.
     constexpr int kShift = kFloat16 ? 1 : 4;
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 bytes = spread_bytes(words[i / 2], i % 2 * 2);
-      to.word[i] = scale_pair<Element>((bytes & 0x80008000) | (bytes & 0x7f007f00) >> kShift,
+      const u32 pair = spread_bytes(bytes.words[i / 2], i % 2 * 2);
+      to.word[i] = scale_pair<Element>((pair & 0x80008000) | (pair & 0x7f007f00) >> kShift,
                                        kFloat16 ? 0x1p8f : 0x1p120f);
     }
-    return;
-  }
-  if (!kFloat16 || format == CacheFormat::fp8) {
-    if (format == CacheFormat::fp8) {
-      HRX_SIDE_PATH("fp8 NaN");
-    }
-    const Run values = dequantize(format, run, words, scale_bits);
+  } else if (!kFloat16 || format == CacheFormat::fp8) {
+    const Run values = dequantize(format, run, bytes);
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
-    return;
-  }
-  if constexpr (kFloat16) {
+  } else if constexpr (kFloat16) {
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      to.word[i] = scale_bytes_to_float16(unsigned_levels(format, run, words[i / 2]), i % 2 * 2,
-                                          level_offset(format), scale_bits);
-    }
-    // A block of float16 values can round past the largest one; an Inf would reach rows that do not see it.
-    if (HRX_RARELY(magnitude(float16_to_float(scale_bits)) > 65504 / 128)) {
-      HRX_SIDE_PATH("large scales");
-      HRX_UNROLL
-      for (u32& pair : to.word)
-        pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
+      u32& pair = to.word[i];
+      pair = scale_bytes_to_float16(unsigned_levels(format, run, bytes.words[i / 2]), i % 2 * 2,
+                                    level_offset(format), bytes.scale);
+      // An Inf would reach rows that do not see it.
+      if (careful) pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
     }
   }
+}
+
+template <class Element>
+HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const RunBytes& bytes) {
+  if (HRX_RARELY(needs_care<Element>(format, bytes)))
+    return dequantize_to<Element>(to, format, run, bytes, true);
+  dequantize_to<Element>(to, format, run, bytes, false);
 }
 
 // For any strides; channels past the row read as 0.
@@ -97,7 +111,7 @@ HRX_DEVICE Run load_cache_run(const Tensor<4>& cache, CacheFormat format, const 
   const auto pair = [&](int index) HRX_INLINE_LAMBDA { return byte(index) | byte(index + 1) << 8; };
   const auto [scale_byte, first] = place_run(format, run);
   const auto word = [&](int index) HRX_INLINE_LAMBDA { return pair(index) | pair(index + 2) << 16; };
-  return dequantize(format, run, {word(first), word(first + 4)}, pair(scale_byte));
+  return dequantize(format, run, {{word(first), word(first + 4)}, static_cast<u16>(pair(scale_byte))});
 }
 
 }  // namespace hrx::attention

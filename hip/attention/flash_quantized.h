@@ -1,4 +1,4 @@
-// Brings a tile of a quantised cache into LDS. The bytes wait in registers and become 16-bit values only on
+// Brings tiles of a quantised cache into LDS. The bytes wait in registers and become 16-bit values only on
 // their way to LDS. K and V need not share a format, and one of them may be plain.
 #pragma once
 
@@ -6,142 +6,222 @@
 
 namespace hrx::attention {
 
-// A lane takes two runs of a row, which every quantised format keeps within 16 adjacent bytes. A wave takes
-// patches of 8 rows (or pairs of rows, if the tile stores pairs) by 64 channels. Where there are fewer
-// patches than waves, the first waves take them, or with `FromLast` the last.
-template <class Tile, class Shape, bool FromLast>
+// Half of the waves take K and half V, so that each has one format and one array. A lane's share is a block
+// of 32 channels from pairs of rows: it finds one address and one scale for all of those channels.
+template <class Shape>
 class QuantizedCopy {
  public:
-  // `source` is as for TileCopy.
-  template <class Source>
-  HRX_DEVICE void start(Tile&, int format_number, const Source& source, int live_chunks) {
-    const auto format = static_cast<CacheFormat>(pinned_uniform(format_number));
-    HRX_UNROLL
-    for (int i = 0; i < kPasses * kTogether; ++i) {
+  HRX_DEVICE explicit QuantizedCopy(const AttentionParams& p)
+      : takes_values_(agreed(wave_index()) >= Shape::kWaves / 2),
+        way_(pinned_uniform(way_of(p))),
+        read_block_(lesser<u32>(block(), greater(live_runs(p) - 1, 0) / kBlockRuns)) {}
+
+  // `rows(cache, channels to pass over)` gives a TileCopy's source.
+  template <class Tiles, class Rows>
+  HRX_DEVICE void start(const AttentionParams& p, Tiles&, const Rows& rows) {
+    if (!in_team()) return;
+    const auto source = rows(cache(p), 0);
+    const auto for_each_row = [&](const auto& load) HRX_INLINE_LAMBDA {
       HRX_UNROLL
-      for (u32& word : held_[i / kTogether][i % kTogether]) word = 0;
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        const SourceRow row = source(first_row(), i / 2 * kPairStep + i % 2 * second_row_step());
+        LooseBlock& held = held_[i / 2][i % 2];
+        if (row.live) {
+          load(held, row.address);
+        } else {
+          HRX_UNROLL
+          for (int word = 0; word < LooseBlock::kWords; ++word)
+            held.raw[word] = word < 4 && way_ == kQ4 ? 0x88888888 : 0;  // a level of 0, which gives +0
+        }
+      }
+    };
+    if (pinned_uniform(way_) <= kQ4) {
+      HRX_SIDE_PATH("blocks");
+      const int words = way_ == kQ8 ? 8 : 4;
+      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
+        held.start(row + read_block_ * (sizeof(u16) + 4 * words), words);
+      });
     }
-    const auto for_each_live = [&](const auto& load) HRX_INLINE_LAMBDA {
-      for_each_patch([&](int pass, int group, int run) HRX_INLINE_LAMBDA {
+    if (pinned_uniform(way_) == kFp8) {
+      HRX_SIDE_PATH("fp8");
+      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
         HRX_UNROLL
-        for (int r = 0; r < kTogether; ++r) {
-          const SourceRow row = source(group * kTogether, r);
-          if (row.live && run < live_chunks) load(held_[pass][r], row.address, run);
+        for (int half = 0; half < 2; ++half) {
+          const Chunk bytes = load_whole(reinterpret_cast<const Chunk*>(row)[2 * read_block_ + half]);
+          HRX_UNROLL
+          for (int i = 0; i < 4; ++i) held.raw[4 * half + i] = bytes.word[i];
         }
       });
-    };
-    if (format == CacheFormat::q8_0 || format == CacheFormat::q4_0) {
-      HRX_SIDE_PATH("blocks");
-      for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
-        const RunPlace place = place_run(format, run);
-        start_loose_load<4>(held, row + place.first_byte);
-        held[kScaleWord] = load_whole(*reinterpret_cast<const u16*>(row + place.scale_byte));
+    }
+    if (pinned_uniform(way_) == kLate) {
+      HRX_SIDE_PATH("plain or odd rows");
+      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
+        const u64 place = row - cache(p).data;
+        held.raw[0] = place, held.raw[1] = place >> 32, held.raw[2] = true;
       });
-      return;
     }
-    if (format == CacheFormat::fp8 && live_chunks % 2 == 0) {
-      HRX_SIDE_PATH("fp8");
-      for_each_live([&](Held& held, const char* row, int run)
-                        HRX_INLINE_LAMBDA { start_likely_aligned_load(held, row + run * kChunkSize); });
-      return;
-    }
-    HRX_SIDE_PATH("plain or odd rows");
-    // Only plain and fp8 rows can end on half of a lane's share.
-    for_each_live([&](Held& held, const char* row, int run) HRX_INLINE_LAMBDA {
-      const bool both = run + 1 < live_chunks;
-      if (format == CacheFormat::plain) {
-        load_plain(held, row, run);
-        if (both) load_plain(held + 4, row, run + 1);
-      } else if (both) {
-        start_loose_load<4>(held, row + run * kChunkSize);
-      } else {
-        start_loose_load<2>(held, row + run * kChunkSize);
-      }
-    });
   }
 
-  HRX_DEVICE void finish(Tile& tile, int format_number) const {
-    const auto format = static_cast<CacheFormat>(pinned_uniform(format_number));
-    if (format == CacheFormat::q8_0) {
-      HRX_SIDE_PATH("q8_0");
-      finish_as<CacheFormat::q8_0>(tile);
-    } else {
-      if (format == CacheFormat::q4_0) {
-        HRX_SIDE_PATH("q4_0");
-        finish_as<CacheFormat::q4_0>(tile);
-      } else if (format == CacheFormat::fp8) {
-        HRX_SIDE_PATH("fp8");
-        finish_as<CacheFormat::fp8>(tile);
-      } else {
-        HRX_SIDE_PATH("plain or odd rows");
-        finish_as<CacheFormat::plain>(tile);
-      }
-    }
+  template <class Tiles>
+  HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) const {
+    if (!in_team()) return;
+    takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
   }
 
  private:
   using Element = typename Shape::Element;
-  using Held = u32[8];  // two plain chunks, or a loose load and the scale
-  static constexpr int kScaleWord = kLooseWords;
-  static constexpr int kTogether = Tile::kRowsTogether;
-  static constexpr int kRowPatches = Tile::kChunks / 8;
-  static constexpr int kPatches = Tile::kRows / kTogether / 8 * kRowPatches;
-  static constexpr int kPasses = (kPatches + Shape::kWaves - 1) / Shape::kWaves;
-  static_assert(kPatches < Shape::kWaves || kPatches % Shape::kWaves == 0);
+  static constexpr int kBlockRuns = kBlockChannels / kChunkSize;
+  static constexpr u32 kBlocks = Shape::kKeyColumns / kBlockChannels, kTeamThreads = Shape::kThreads / 2;
+  static constexpr u32 kShares = Shape::kKeys / 2 * kBlocks;
+  static constexpr int kPairs = (kShares + kTeamThreads - 1) / kTeamThreads;
+  static constexpr int kPairStep = 2 * kTeamThreads / kBlocks;  // in rows
+  static_assert(Shape::kKeyColumns == Shape::kValueColumns && kTeamThreads >= 8 * kBlocks);
 
-  // Eight neighbouring lanes store at once. Their second four lie four rows down and store their odd run
-  // first, which keeps the eight on different banks on every target.
-  static HRX_DEVICE u32 odd_run_first() { return static_cast<u32>(lane_index()) / 4 % 2; }
+  // Plain rows, and fp8 ones that are not whole aligned blocks, are read late: only their place waits.
+  enum Way { kQ8, kQ4, kFp8, kLate };
 
-  // Calls `body(pass, row or pair of rows, even run)` for each of this lane's shares.
-  template <class Body>
-  static HRX_DEVICE void for_each_patch(const Body& body) {
-    const u32 lane = lane_index(), wave = FromLast ? Shape::kWaves - 1 - wave_index() : wave_index();
-    if (kPatches < Shape::kWaves && wave >= kPatches) return;
-    HRX_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 patch = wave * kPasses + pass;
-      body(pass, patch / kRowPatches * 8 + odd_run_first() * 4 + lane / 8,
-           patch % kRowPatches * 8 + lane % 4 * 2);
-    }
+  static HRX_DEVICE u32 member() { return static_cast<u32>(thread_index()) % kTeamThreads; }
+  static HRX_DEVICE bool in_team() {
+    return kShares >= kTeamThreads ||
+           static_cast<u32>(wave_index()) % (Shape::kWaves / 2) < kShares / kWaveSize;
   }
 
-  static HRX_DEVICE void load_plain(u32* words, const char* row, int run) {
-    const Chunk values = load_whole(*reinterpret_cast<const Chunk*>(row + run * kChunkBytes));
-    HRX_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = values.word[i];
+  HRX_DEVICE const Tensor<4>& cache(const AttentionParams& p) const { return takes_values_ ? p.v : p.k; }
+  HRX_DEVICE CacheFormat format(const AttentionParams& p) const {
+    return static_cast<CacheFormat>(takes_values_ ? p.v_format : p.k_format);
+  }
+  HRX_DEVICE int live_runs(const AttentionParams& p) const {
+    return (takes_values_ ? p.out.extent[kChannel] : p.q.extent[kChannel]) / kChunkSize;
+  }
+  HRX_DEVICE Way way_of(const AttentionParams& p) const {
+    if (format(p) == CacheFormat::q8_0) return kQ8;
+    if (format(p) == CacheFormat::q4_0) return kQ4;
+    const i64* stride_bytes = cache(p).stride_bytes;
+    const u32 low_bits = reinterpret_cast<u64>(cache(p).data) | stride_bytes[kBatch] | stride_bytes[kToken] |
+                         stride_bytes[kHead];
+    const bool whole = low_bits % kChunkBytes == 0 && live_runs(p) % kBlockRuns == 0;
+    return format(p) == CacheFormat::fp8 && whole ? kFp8 : kLate;
   }
 
-  template <CacheFormat Format>
-  HRX_DEVICE void finish_as(Tile& tile) const {
-    for_each_patch([&](int pass, int group, int run) HRX_INLINE_LAMBDA {
-      HRX_UNROLL
-      for (u32 turn = 0; turn < 2; ++turn) {
-        const bool odd = turn ^ odd_run_first();
-        Chunk rows[kTogether];
-        HRX_UNROLL
-        for (int r = 0; r < kTogether; ++r) convert<Format>(rows[r], held_[pass][r], run, odd);
-        tile.store(group, run + odd, rows);
-      }
-    });
+  // Eight neighbouring lanes store at once: two blocks of four pairs. A wave reads up to four blocks of a
+  // row.
+  static constexpr u32 kWaveBlocks = kBlocks < 4 ? kBlocks : 4;
+  static HRX_DEVICE u32 block() {
+    return member() % 2 + member() / 8 % (kWaveBlocks / 2) * 2 + member() / 32 % (kBlocks / kWaveBlocks) * 4;
+  }
+  static HRX_DEVICE u32 pair() {
+    return member() / 2 % 4 + member() / (4 * kWaveBlocks) % 2 * 4 + member() / (8 * kBlocks) * 8;
+  }
+  static HRX_DEVICE int first_run() { return block() * kBlockRuns; }
+
+  // A tile that stores adjacent rows together gets those. Any other gets rows 0, 1, 10 and 11 at once, or the
+  // like, which lie in different banks on every target.
+  HRX_DEVICE bool rows_adjoin() const { return BlockColumnTile<16, 64>::kRowsTogether == 2 && takes_values_; }
+  HRX_DEVICE int second_row_step() const { return rows_adjoin() ? 1 : 4; }
+  HRX_DEVICE int first_row() const { return rows_adjoin() ? 2 * pair() : spread_row(); }
+  static HRX_DEVICE int spread_row() {
+    return pair() % 4 + (pair() / 2 ^ pair() / 4) % 2 * 8 + pair() / 8 * 16;
   }
 
-  template <CacheFormat Format>
-  static HRX_DEVICE void convert(Chunk& to, const Held& held, int run, bool odd) {
-    if constexpr (Format == CacheFormat::plain) {
-      HRX_UNROLL
-      for (int i = 0; i < 4; ++i) to.word[i] = either(odd, held[i], held[4 + i]);
+  template <class Tile>
+  static HRX_DEVICE void store(Tile& tile, int pair_index, int run, const Chunk (&rows)[2]) {
+    const int ahead = pair_index * kPairStep;
+    if constexpr (Tile::kRowsTogether == 2) {
+      tile.store(pair() + ahead / 2, first_run() + run, rows);
     } else {
-      const u32 words[] = {either(odd, loose_word(held, 0), loose_word(held, 2)),
-                           either(odd, loose_word(held, 1), loose_word(held, 3))};
-      dequantize_to<Element>(to, Format, run, words, held[kScaleWord]);
+      HRX_UNROLL
+      for (int r = 0; r < 2; ++r)
+        store_whole(tile.chunk(spread_row() + ahead + 4 * r, first_run() + run), rows[r]);
     }
   }
 
-  // By value: a choice between two elements would be a run-time index into registers.
-  static HRX_DEVICE u32 either(bool odd, u32 of_even, u32 of_odd) { return odd ? of_odd : of_even; }
+  template <class Tile>
+  HRX_DEVICE void finish_in(const AttentionParams& p, Tile& tile) const {
+    if (way_ == kQ8) {
+      HRX_SIDE_PATH("q8_0");
+      finish_as<CacheFormat::q8_0>(tile);
+    } else if (way_ == kQ4) {
+      HRX_SIDE_PATH("q4_0");
+      finish_as<CacheFormat::q4_0>(tile);
+    } else if (way_ == kFp8) {
+      HRX_SIDE_PATH("fp8");
+      finish_as<CacheFormat::fp8>(tile);
+    } else {
+      HRX_SIDE_PATH("plain or odd rows");
+      finish_late(reread(p), tile);
+    }
+  }
 
-  Held held_[kPasses][kTogether];
+  template <CacheFormat Format, class Tile>
+  HRX_DEVICE void finish_as(Tile& tile) const {
+    HRX_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      const auto bytes = [&](int r, int run) HRX_INLINE_LAMBDA -> RunBytes {
+        const LooseBlock& held = held_[i][r];
+        if constexpr (Format == CacheFormat::fp8) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
+        constexpr int kWords = Format == CacheFormat::q8_0 ? 8 : 4;
+        return {{held.word(2 * run % kWords, kWords), held.word(2 * run % kWords + 1, kWords)}, held.scale()};
+      };
+      const auto widen = [&](bool with_care) HRX_INLINE_LAMBDA {
+        HRX_UNROLL
+        for (int run = 0; run < kBlockRuns; ++run) {
+          if constexpr (Tile::kRowsTogether == 2 && Element::dtype == DType::bfloat16 &&
+                        Format != CacheFormat::fp8) {
+            // Narrowing puts any two values side by side.
+            const Run first = dequantize(Format, run, bytes(0, run)),
+                      second = dequantize(Format, run, bytes(1, run));
+            tile.store_pairs(pair() + i * kPairStep / 2, first_run() + run,
+                             [&](int column) HRX_INLINE_LAMBDA {
+                               return pack_pair<Element>(first.value[column], second.value[column]);
+                             });
+            continue;
+          }
+          Chunk rows[2];
+          HRX_UNROLL
+          for (int r = 0; r < 2; ++r) dequantize_to<Element>(rows[r], Format, run, bytes(r, run), with_care);
+          store(tile, i, run, rows);
+        }
+      };
+      bool careful = false;
+      HRX_UNROLL
+      for (int run = 0; run < 2 * kBlockRuns; ++run)
+        careful |= needs_care<Element>(Format, bytes(run % 2, run / 2));
+      if (HRX_RARELY(careful)) {
+        HRX_SIDE_PATH("fp8 NaN or large scales");
+        widen(true);
+      } else {
+        widen(false);
+      }
+    }
+  }
+
+  template <class Tile>
+  HRX_DEVICE void finish_late(const AttentionParams& p, Tile& tile) const {
+    HRX_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      Chunk runs[kBlockRuns][2] = {};
+      HRX_UNROLL
+      for (int index = 0; index < 2 * kBlockRuns; ++index) {
+        const u32* held = held_[i][index % 2].raw;
+        const char* row = cache(p).data + static_cast<i64>(u64{held[1]} << 32 | held[0]);
+        const int run = pinned(first_run()) + index / 2;
+        if (!held[2] || run >= live_runs(p)) continue;
+        Chunk& chunk = runs[index / 2][index % 2];
+        if (format(p) == CacheFormat::plain) {
+          copy_chunk(chunk, load_whole(reinterpret_cast<const Chunk*>(row)[run]));
+        } else {
+          dequantize_to<Element>(chunk, CacheFormat::fp8, run, load_run_bytes(CacheFormat::fp8, row, run));
+        }
+      }
+      HRX_UNROLL
+      for (int run = 0; run < kBlockRuns; ++run) store(tile, i, run, runs[run]);
+    }
+  }
+
+  const bool takes_values_;
+  const int way_;
+  const u32 read_block_;  // past the end of the rows, the last block is read again
+  LooseBlock held_[kPairs][2] = {};
 };
 
 }  // namespace hrx::attention

@@ -69,4 +69,15 @@ struct Optional {
 template <class T>
 struct Optional<false, T> {};
 
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choice<First, A, B>::Type;
+
 }  // namespace hrx::attention

@@ -8,24 +8,12 @@
 
 namespace hrx::attention {
 
-template <class Tile, class Shape, bool Values, bool Quantized = Shape::kQuantized>
-struct CacheCopy {
-  TileCopy<Tile, Shape::kThreads> copy;
-
-  template <class Source>
-  HRX_DEVICE void start(Tile& tile, int, const Source& source, int live_chunks) {
-    copy.template start<Padding::finite>(tile, source, greater(live_chunks, 1));
-  }
-  HRX_DEVICE void finish(Tile& tile, int) const { copy.finish(tile); }
-};
-
-template <class Tile, class Shape, bool Values>
-struct CacheCopy<Tile, Shape, Values, true> : QuantizedCopy<Tile, Shape, Values> {};
-
 template <class Shape, bool ValuesInKeys = Shape::kValuesInKeys>
 struct KeyValueTiles {
   RowTile<Shape::kKeys, Shape::kKeyColumns> k;
-  ColumnTile<Shape::kKeys, Shape::kValueColumns> v;
+  Either<Shape::kQuantized, BlockColumnTile<Shape::kKeys, Shape::kValueColumns>,
+         ColumnTile<Shape::kKeys, Shape::kValueColumns>>
+      v;
 
   HRX_DEVICE const auto& values() const { return v; }
 };
@@ -35,6 +23,34 @@ struct KeyValueTiles<Shape, true> {
   DualTile<Shape::kKeys, Shape::kKeyColumns, Shape::kValueColumns> k;
 
   HRX_DEVICE const auto& values() const { return k.columns(); }
+};
+
+// As QuantizedCopy, for a 16-bit cache.
+template <class Shape>
+class PlainCopy {
+  using Tiles = KeyValueTiles<Shape>;
+
+ public:
+  HRX_DEVICE explicit PlainCopy(const AttentionParams&) {}
+
+  template <class Rows>
+  HRX_DEVICE void start(const AttentionParams& p, Tiles& tiles, const Rows& rows) {
+    k_.template start<Padding::finite>(tiles.k, rows(p.k, 0), greater(p.q.extent[kChannel] / kChunkSize, 1));
+    if constexpr (!Shape::kValuesInKeys) {
+      const int first = Shape::first_launch_channel(p);
+      v_.template start<Padding::finite>(tiles.v, rows(p.v, first),
+                                         greater((p.out.extent[kChannel] - first) / kChunkSize, 1));
+    }
+  }
+
+  HRX_DEVICE void finish(const AttentionParams&, Tiles& tiles) const {
+    k_.finish(tiles.k);
+    if constexpr (!Shape::kValuesInKeys) v_.finish(tiles.v);
+  }
+
+ private:
+  TileCopy<decltype(Tiles::k), Shape::kThreads> k_;
+  TileCopy<ColumnTile<Shape::kKeys, Shape::kValueColumns>, Shape::kThreads> v_;
 };
 
 template <class Shape>
@@ -47,7 +63,7 @@ class KeyStream {
   using Buffers = Tiles[Shape::kStages];
 
   HRX_DEVICE KeyStream(const AttentionParams& p, const Work& work, Buffers& buffers, KeyScan& scan)
-      : p_(p), work_(work), buffers_(buffers), scan_(scan) {}
+      : p_(p), work_(work), buffers_(buffers), scan_(scan), copy_(reread(p)) {}
 
   // Calls `body(tile, k, v)` for each tile that some row sees. The next one is in flight meanwhile.
   template <class Body>
@@ -66,10 +82,7 @@ class KeyStream {
       if (current.live) body(current, buffers_[buffer].k, buffers_[buffer].values());
       if (Shape::kStages == 1) barrier();
       if (!kStartsEarly) start(next, scattered, filling);
-      if (next.live) {
-        k_copy_.finish(filling.k, p_.k_format);
-        if constexpr (!Shape::kValuesInKeys) v_copy_.finish(filling.v, p_.v_format);
-      }
+      if (next.live) copy_.finish(p_, filling);
       publish_copies();
       current = next;
       buffer = next_buffer;
@@ -83,7 +96,6 @@ class KeyStream {
     const int kind = !tile.live                            ? kNone
                      : tile.live != kAllLive<Shape::kKeys> ? kRagged
                      : !scattered                          ? kAdjacent
-                     : Shape::kQuantized                   ? kRagged
                                                            : kScattered;
     if (pinned_uniform(kind) == kAdjacent) {
       HRX_SIDE_PATH("adjacent tile");
@@ -99,7 +111,7 @@ class KeyStream {
                  });
     }
     const KeyPlace* places = Walk::places(work_, scan_, tile);
-    if (!Shape::kQuantized && pinned_uniform(kind) == kScattered) {
+    if (pinned_uniform(kind) == kScattered) {
       HRX_SIDE_PATH("scattered tile");
       // From the arguments again, so that the loop keeps nothing in registers for this.
       start_places(reread(p_), tiles, ~u64{0},
@@ -141,20 +153,16 @@ class KeyStream {
   template <class Rows>
   HRX_DEVICE void start_rows(const AttentionParams& p, Tiles& tiles, const Rows& rows) {
     const u32 head = work_.kv_head - (kTakesPieces ? p.first_kv_head : 0);
-    k_copy_.start(tiles.k, p.k_format, rows(p.k, locate(p.k, 0, 0, head)), p.q.extent[kChannel] / kChunkSize);
-    if constexpr (!Shape::kValuesInKeys) {
-      const int first = Shape::first_launch_channel(p);
-      v_copy_.start(tiles.v, p.v_format, rows(p.v, locate(p.v, 0, 0, head) + first * sizeof(u16)),
-                    (p.out.extent[kChannel] - first) / kChunkSize);
-    }
+    copy_.start(p, tiles, [&](const Tensor<4>& cache, int first_channel) HRX_INLINE_LAMBDA {
+      return rows(cache, locate(cache, 0, 0, head) + first_channel * sizeof(u16));
+    });
   }
 
   const AttentionParams& p_;
   const Work& work_;
   Buffers& buffers_;
   KeyScan& scan_;
-  CacheCopy<decltype(Tiles::k), Shape, false> k_copy_;
-  CacheCopy<ColumnTile<Shape::kKeys, Shape::kValueColumns>, Shape, true> v_copy_;
+  Either<Shape::kQuantized, QuantizedCopy<Shape>, PlainCopy<Shape>> copy_;
 };
 
 }  // namespace hrx::attention

@@ -65,19 +65,11 @@ struct Repack {
       }
       return;
     }
-    const RunPlace place = place_run(format, run);
-    u32 held[kSteps][kLooseWords] = {};
-    u16 scales[kSteps];
+    RunBytes bytes[kSteps];
     HRX_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      start_loose_load<2>(held[step], row(step) + place.first_byte);
-      scales[step] = at<u16>(row(step) + place.scale_byte);
-    }
+    for (int step = 0; step < kSteps; ++step) bytes[step] = load_run_bytes(format, row(step), run);
     HRX_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const u32 words[] = {loose_word(held[step], 0), loose_word(held[step], 1)};
-      dequantize_to<Element>(chunks[step], format, run, words, scales[step]);
-    }
+    for (int step = 0; step < kSteps; ++step) dequantize_to<Element>(chunks[step], format, run, bytes[step]);
   }
 };
 

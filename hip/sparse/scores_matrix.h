@@ -121,7 +121,7 @@ struct MatrixScores {
     for (int half = 0; half < 2 * kLoads; ++half) {
       const u32* words = held[half / 2].word + half % 2 * 2;
       Chunk wide;
-      attention::dequantize_to<Element>(wide, CacheFormat::fp8, 0, {words[0], words[1]}, 0);
+      attention::dequantize_to<Element>(wide, CacheFormat::fp8, 0, {{words[0], words[1]}, 0});
       store_whole(tile.chunk(row_of(half / 2), 2 * piece_of(half / 2) + half % 2), wide);
     }
   }

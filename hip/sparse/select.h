@@ -1,31 +1,16 @@
 // The best pools of each query, in order, expanded to their cells. A workgroup takes one query.
 //
-// A score and its pool's number make one 64-bit rank. No two ranks are equal, so ties need no further care.
-// A radix search finds a floor that leaves few enough ranks to sort in LDS. Every thread has its own counters
-// and its own stretch of the sort buffer, so nothing is atomic.
+// A radix search finds a floor that leaves few enough ranks to sort in LDS. It first runs on the best score
+// of each of some thousand groups of pools, which fit in registers: if top_k of those reach a floor, so do
+// top_k pools. Only when far more do, as with many ties, does it run on the scores themselves.
+//
+// Every thread has its own counters and its own places in the list, so nothing is atomic.
 #pragma once
 
 #include "sparse/pools.h"
+#include "sparse/ranks.h"
 
 namespace hrx::sparse {
-
-// Greater for a higher score, then for a lower pool. The pool's bits follow the score's without a gap, so the
-// search spends no pass on digits that all pools share.
-struct Ranking {
-  int spare_bits;
-
-  HRX_DEVICE u64 rank(float score, int pool) const {
-    const u32 bits = score == 0 ? 0 : bit_cast<u32>(score);  // -0 ties with +0
-    return u64{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~static_cast<u32>(pool) << spare_bits;
-  }
-  HRX_DEVICE int pool(u64 rank) const { return ~static_cast<u32>(rank) >> spare_bits; }
-};
-
-HRX_DEVICE Ranking ranking_of(int pools) {
-  int spare_bits = 31;
-  while (pools > 1 << (32 - spare_bits)) --spare_bits;
-  return {spare_bits};
-}
 
 struct WaveCount {
   int before;  // in the lower lanes
@@ -43,31 +28,55 @@ HRX_DEVICE WaveCount count_over_wave(WaveCount count) {
 template <class Config>
 struct Select {
   using Params = SelectParams;
-  static constexpr int kThreads = Config::threads;
+  static constexpr int kThreads = Config::threads, kCapacity = Config::max_top_k;
   static constexpr int kWaves = kThreads / kWaveSize;
   static constexpr int kDigitBits = 4, kDigits = 1 << kDigitBits;
+  static constexpr int kGroups = 16, kBatch = 32;  // for each thread
   static_assert(kWaves == kDigits, "each wave adds up the counters of one digit");
 
   struct Shared {
     union {
       int counters[kDigits][kThreads];
-      u64 ranks[Config::max_top_k];
+      RankList<kCapacity, kThreads> ranks;
     };
     int digit_totals[kDigits];
-    int wave_totals[kWaves];
+    int wave_totals[2][kWaves];
   };
 
+  // Threads take its pools in turn, so that a stretch of good ones falls into different groups.
   struct Row {
+    const Tensor<3>& tensor;
     const char* scores;
     Span pools;  // the visible ones
     Ranking ranking;
-  };
 
-  // The ranks from `floor` up, which include the top_k best.
-  struct Shortlist {
-    u64 floor;
-    int count;
-    int own_count;
+    HRX_DEVICE const char* address(int pool) const {
+      return scores + static_cast<u32>(pool) * tensor.stride_bytes[kPool];
+    }
+    HRX_DEVICE u64 rank(int pool) const {
+      return ranking.rank(load_float(address(pool), tensor.dtype), pool);
+    }
+
+    // Calls `visit(scores, the first one's pool)` in every thread. Past the end, a score is -inf.
+    template <class Visit>
+    HRX_DEVICE void for_each_batch(const Visit& visit) const {
+      HRX_NO_UNROLL
+      for (int start = pools.first; start < pools.end; start += kBatch * kThreads) {
+        const int first = start + thread_index();
+        float batch[kBatch];
+        with_float_reader(tensor.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+          HRX_UNROLL
+          for (int i = 0; i < kBatch; ++i)
+            batch[i] = read(address(lesser(first + i * kThreads, pools.end - 1)));
+        });
+        if (start + kBatch * kThreads > pools.end) {
+          HRX_UNROLL
+          for (int i = 0; i < kBatch; ++i)
+            batch[i] = first + i * kThreads < pools.end ? batch[i] : -kInfinity;
+        }
+        visit(batch, first);
+      }
+    }
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
@@ -76,17 +85,22 @@ struct Select {
     if (query.tokens <= 0) return;
     const int batch = query.batch, token = query.first_token, pool_size = horizon.pool_size;
     const Span cells = query.cells(horizon, token), pools = whole_pools(cells, pool_size);
-    const Row row = {score_row(p.scores, horizon, batch, token), pools, ranking_of(pools.end)};
-    const Shortlist shortlist = find_shortlist(p, shared, row);
-    gather(p, shared, row, shortlist);
-    sort_descending(shared.ranks, shortlist.count);
+    const Row row = {p.scores, score_row(p.scores, horizon, batch, token), pools, Ranking::of(pools.end)};
 
+    // Sorting some ranks too many is cheaper than another pass of the search.
+    const int room = clamp(p.top_k + p.top_k / 4, kThreads / 2, kCapacity);
+    u64 floor = pools.end - pools.first > room ? floor_by_groups(row, p.top_k, room, shared) : 0;
+    int count;
+    while ((count = gather(row, floor, shared)) > kCapacity) floor = exact_floor(row, p.top_k, room, shared);
+    shared.ranks.sort_descending(count);
+
+    HRX_NO_UNROLL
     for (int slot = thread_index(); slot < p.out.extent[2]; slot += kThreads) {
       const int place = slot / pool_size, member = slot % pool_size;
       int cell = horizon.kv_len;
       if (place == p.top_k) {
         if (cells.has(pools.end * pool_size + member)) cell = pools.end * pool_size + member;
-      } else if (place < shortlist.count) {
+      } else if (place < count) {
         cell = row.ranking.pool(shared.ranks[place]) * pool_size + member;
       }
       char* address = locate(p.out, batch, token, slot);
@@ -98,30 +112,50 @@ struct Select {
     }
   }
 
-  // This thread's share of the pools that can be chosen: not those whose score is -inf or NaN.
-  template <class Visit>
-  static HRX_DEVICE void for_each_rank(const Params& p, const Row& row, const Visit& visit) {
-    for (int first = (row.pools.first / kChunkSize + thread_index()) * kChunkSize; first < row.pools.end;
-         first += kThreads * kChunkSize) {
-      const Run run = load_run(p.scores, row.scores, first);
+  static HRX_DEVICE u64 floor_by_groups(const Row& row, int top_k, int room, Shared& shared) {
+    float best[kGroups];
+    HRX_UNROLL
+    for (float& x : best) x = -kInfinity;
+    row.for_each_batch([&](const float (&scores)[kBatch], int) HRX_INLINE_LAMBDA {
       HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i) {
-        if (row.pools.has(first + i) && run.value[i] > -kInfinity)
-          visit(row.ranking.rank(run.value[i], first + i));
-      }
+      for (int i = 0; i < kBatch; ++i) best[i % kGroups] = max_number(best[i % kGroups], scores[i]);
+    });
+    const auto each_rank = [&](const auto& visit) HRX_INLINE_LAMBDA {
+      visit_ranks(best, thread_index(), Ranking::of(kGroups * kThreads), visit);
+    };
+    return find_floor(each_rank, top_k, room, shared) >> 32 << 32;  // a group's number is no pool's
+  }
+
+  static HRX_DEVICE u64 exact_floor(const Row& row, int top_k, int room, Shared& shared) {
+    const auto each_rank = [&](const auto& visit) HRX_INLINE_LAMBDA {
+      row.for_each_batch([&](const float (&scores)[kBatch], int first)
+                             HRX_INLINE_LAMBDA { visit_ranks(scores, first, row.ranking, visit); });
+    };
+    return find_floor(each_rank, top_k, room, shared);
+  }
+
+  // A score of -inf or NaN cannot be chosen.
+  template <int Count, class Visit>
+  static HRX_DEVICE void visit_ranks(const float (&scores)[Count], int first, Ranking ranking,
+                                     const Visit& visit) {
+    HRX_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if (scores[i] > -kInfinity) visit(ranking.rank(scores[i], first + i * kThreads));
     }
   }
 
-  static HRX_DEVICE Shortlist find_shortlist(const Params& p, Shared& shared, const Row& row) {
+  // The ranks from the floor up include the top_k best, and are at most `room`.
+  template <class EachRank>
+  static HRX_DEVICE u64 find_floor(const EachRank& each_rank, int top_k, int room, Shared& shared) {
     const int thread = thread_index();
-    // Sorting some ranks too many is cheaper than another pass over the scores.
-    const int room = clamp(2 * p.top_k, kThreads / 2, Config::max_top_k);
-    Shortlist above = {};  // counts the ranks whose leading digits are greater than the floor's
+    u64 floor = 0;
+    int above = 0;  // the ranks whose leading digits are greater than the floor's
+    HRX_NO_UNROLL
     for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {
       HRX_UNROLL
       for (int digit = 0; digit < kDigits; ++digit) shared.counters[digit][thread] = 0;
-      for_each_rank(p, row, [&](u64 rank) HRX_INLINE_LAMBDA {
-        const u64 digit = (rank ^ above.floor) >> shift;
+      each_rank([&](u64 rank) HRX_INLINE_LAMBDA {
+        const u64 digit = (rank ^ floor) >> shift;
         if (digit < kDigits) ++shared.counters[digit][thread];
       });
       barrier();
@@ -134,45 +168,47 @@ struct Select {
       barrier();
 
       int digit = kDigits - 1;
-      for (; digit > 0 && above.count + shared.digit_totals[digit] < p.top_k; --digit) {
-        above.count += shared.digit_totals[digit];
-        above.own_count += shared.counters[digit][thread];
-      }
-      above.floor |= static_cast<u64>(digit) << shift;
+      for (; digit > 0 && above + shared.digit_totals[digit] < top_k; --digit)
+        above += shared.digit_totals[digit];
+      floor |= static_cast<u64>(digit) << shift;
       // Ranks differ, so this holds at the last digit if not before.
-      const int count = above.count + shared.digit_totals[digit];
-      if (count <= room) return {above.floor, count, above.own_count + shared.counters[digit][thread]};
+      if (above + shared.digit_totals[digit] <= room) return floor;
     }
   }
 
-  static HRX_DEVICE void gather(const Params& p, Shared& shared, const Row& row, const Shortlist& shortlist) {
-    const WaveCount in_wave = count_over_wave({0, shortlist.own_count});
-    if (lane_index() == 0) shared.wave_totals[wave_index()] = in_wave.total;
-    barrier();
-    int place = in_wave.before;
-    for (int wave = 0; wave < wave_index(); ++wave) place += shared.wave_totals[wave];
-    for_each_rank(p, row, [&](u64 rank) HRX_INLINE_LAMBDA {
-      if (rank >= shortlist.floor && place < shortlist.count) shared.ranks[place++] = rank;
+  // Lists the ranks from `floor` up, as far as there is room, and returns how many there are.
+  static HRX_DEVICE int gather(const Row& row, u64 floor, Shared& shared) {
+    const float least = Ranking::least_score(floor);
+    int count = 0, turn = 0;
+    row.for_each_batch([&](const float (&scores)[kBatch], int first) HRX_INLINE_LAMBDA {
+      u32 chosen = 0;
+      HRX_UNROLL
+      for (int i = 0; i < kBatch; ++i) chosen |= u32{scores[i] >= least} << i;
+      // These are few, so they are read again: registers cannot be indexed.
+      const auto for_each_chosen = [&](const auto& visit) HRX_INLINE_LAMBDA {
+        for (u32 left = chosen; left; left &= left - 1) {
+          const u32 bit = left & -left;
+          visit(bit, row.rank(first + count_bits(bit - 1) * kThreads));
+        }
+      };
+      if (HRX_RARELY(static_cast<u32>(floor)))
+        for_each_chosen([&](u32 bit, u64 rank) HRX_INLINE_LAMBDA { chosen ^= rank < floor ? bit : 0; });
+
+      const WaveCount in_wave = count_over_wave({0, count_bits(chosen)});
+      int (&wave_totals)[kWaves] = shared.wave_totals[turn ^= 1];
+      if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
+      barrier();
+      int place = count + in_wave.before;
+      HRX_UNROLL
+      for (int wave = 0; wave < kWaves; ++wave) {
+        place += wave < wave_index() ? wave_totals[wave] : 0;
+        count += wave_totals[wave];
+      }
+      if (count <= kCapacity)
+        for_each_chosen([&](u32, u64 rank) HRX_INLINE_LAMBDA { shared.ranks[place++] = rank; });
     });
     barrier();
-  }
-
-  // A bitonic network whose comparisons all point one way, so that places past `count` need no padding.
-  static HRX_DEVICE void sort_descending(u64* ranks, int count) {
-    for (int half = 1; half < count; half *= 2) {
-      for (int distance = half; distance > 0; distance /= 2) {
-        for (int pair = thread_index();; pair += kThreads) {
-          const int first = 2 * pair - (pair & (distance - 1));
-          if (first >= count) break;
-          const int second = first ^ (distance == half ? 2 * half - 1 : distance);
-          if (second >= count) continue;
-          const u64 earlier = ranks[first], later = ranks[second];
-          ranks[first] = greater(earlier, later);
-          ranks[second] = lesser(earlier, later);
-        }
-        barrier();
-      }
-    }
+    return count;
   }
 };
 
