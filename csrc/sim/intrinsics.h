@@ -106,6 +106,13 @@ inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); 
 
 inline float float16_to_float(u16 bits) { return sim::widen_float16(bits); }
 inline u16 float_to_float16(float x) { return sim::narrow_float16(x); }
+inline u32 truncate_to_float16(float first, float second) {
+  const auto truncated = [](float x) -> u32 {
+    const u16 nearest = float_to_float16(x);
+    return nearest - (__builtin_fabsf(float16_to_float(nearest)) > __builtin_fabsf(x));
+  };
+  return truncated(first) | truncated(second) << 16;
+}
 
 inline u32 low_halves(u32 first, u32 second) { return (first & 0xffff) | second << 16; }
 inline u32 high_halves(u32 first, u32 second) { return first >> 16 | (second & 0xffff0000); }

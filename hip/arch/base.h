@@ -51,6 +51,24 @@ HRX_DEVICE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+template <bool Wanted, class T>
+struct Optional {
+  T value;
+};
+template <class T>
+struct Optional<false, T> {};
+
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choice<First, A, B>::Type;
+
 // Moves a branch out of the common path. A short kernel spends much of its time fetching instructions.
 #define HRX_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 
@@ -60,8 +78,11 @@ HRX_DEVICE bool wave_any(bool condition) { return ballot(condition) != 0; }
 
 // Where a TileCopy reads one row. A row that is not live is not read, and lands as +0.
 struct SourceRow {
-  const char* address;
+  const char* start;
   bool live;
+  u32 own_bytes = 0;  // past `start`; where all lanes share a start, gfx11's loads add this themselves
+
+  HRX_DEVICE const char* address(u32 ahead_bytes = 0) const { return start + (own_bytes + ahead_bytes); }
 };
 
 // What a TileCopy leaves in a live row's chunks past its last. Any of the row's own may cost less than zeros.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch/read_ahead.h"
+#include "arch/roles.h"
 #include "arch/two_way_tile.h"
 
 namespace hrx {
@@ -32,7 +33,8 @@ struct WaveProducts {
   using TwoWay = TwoWayTile<Rows, Columns>;
 
   // Between writing a tile and the barrier after which it is read.
-  static HRX_DEVICE void publish_tiles() {}
+  // ptxas would otherwise start the next loads into other registers, and wait to copy them.
+  static HRX_DEVICE void publish_tiles() { issue_stores(); }
 
   // Waits for all but the last `Running` batches, after which `sums` may be used.
   template <int Running, int Tiles>

@@ -32,13 +32,13 @@ HRX_DEVICE Operand load_operand(const Chunk* first, int stride_chunks) {
 }
 
 // Narrows a result into the left operand of the next product.
-template <class T>
+template <class T, bool Truncates = false>
 HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
   const bool upper = half_wave(lane_index());
   Operand operand;
   HRX_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const u32 own = pack_pair<T>(tile.value[2 * i], tile.value[2 * i + 1]);
+    const u32 own = (Truncates ? truncate_pair<T> : pack_pair<T>)(tile.value[2 * i], tile.value[2 * i + 1]);
     const u32 other = shuffle_xor<16>(own);
     operand.word[i] = upper ? other : own;
     operand.word[i + 4] = upper ? own : other;

@@ -29,11 +29,12 @@ HRX_DEVICE Operand load_operand(const Chunk* first, int stride_chunks) {
 }
 
 // Narrows a result into the left operand of the next product. Each lane already holds its half of the row.
-template <class T>
+template <class T, bool Truncates = false>
 HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
   Operand operand;
   HRX_UNROLL
-  for (int i = 0; i < 4; ++i) operand.word[i] = pack_pair<T>(tile.value[2 * i], tile.value[2 * i + 1]);
+  for (int i = 0; i < 4; ++i)
+    operand.word[i] = (Truncates ? truncate_pair<T> : pack_pair<T>)(tile.value[2 * i], tile.value[2 * i + 1]);
   return operand;
 }
 

@@ -9,17 +9,6 @@ namespace hrx {
 constexpr int kSquadRows = kSquadWaves * kTileSize;
 constexpr int kPanelColumns = 64;
 
-template <bool First, class A, class B>
-struct Choice {
-  using Type = A;
-};
-template <class A, class B>
-struct Choice<false, A, B> {
-  using Type = B;
-};
-template <bool First, class A, class B>
-using Choose = typename Choice<First, A, B>::Type;
-
 // Row-major panels of 64 columns side by side, each with the 128-byte swizzle of wgmma and the copy engine.
 // `Panel` says which way operands are read from it for mma.sync.
 template <int Rows, int Columns, template <int, int> class Panel = RowTile>

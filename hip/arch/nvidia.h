@@ -9,6 +9,7 @@ namespace hrx {
 
 constexpr int kRowSlots = 2;
 constexpr bool kZeroProductsMoveSums = false;
+constexpr bool kTruncatingIsCheaper = false;
 
 struct Operand {
   u32 word[4];
@@ -54,8 +55,9 @@ HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
 }
 
 // Narrows a result into the left operand of the next product.
-template <class T>
+template <class T, bool Truncates = false>
 HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
+  static_assert(!Truncates);
   Operand operand;
   HRX_UNROLL
   for (int i = 0; i < 4; ++i) operand.word[i] = pack_pair<T>(tile.value[2 * i], tile.value[2 * i + 1]);
@@ -149,13 +151,23 @@ struct TileCopy {
         const int chunk = Layout::first_chunk() + ahead;
         if (!Layout::in_tile(chunk)) continue;
         copy_async(first + (pass * Layout::kRowStep * Tile::kChunks + ahead) * kChunkBytes,
-                   row.address + Layout::first_chunk() * kChunkBytes + ahead * kChunkBytes,
+                   row.address(Layout::first_chunk() * kChunkBytes) + ahead * kChunkBytes,
                    row.live && chunk < live_chunks);
       }
     }
   }
 
   HRX_DEVICE void finish(Tile&) const {}
+};
+
+template <class T>
+struct LateCopy {
+  HRX_DEVICE void start(T& to, const T& from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&to)), "l"(&from),
+                 "n"(sizeof(T))
+                 : "memory");
+  }
+  HRX_DEVICE void finish(T&) const {}
 };
 
 // After this, every finished copy is visible to the whole workgroup.

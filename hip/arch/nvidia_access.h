@@ -22,6 +22,11 @@ HRX_DEVICE int agreed(int value) { return __shfl_sync(kAllLanes, value, 0); }
 HRX_DEVICE void drain_lds_loads() {}
 HRX_DEVICE void settle(float&) {}
 
+HRX_DEVICE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
 // A byte in the second byte of 32768.0 adds its value, which spares a slow conversion.
 constexpr float kByteBias = 32768;
 HRX_DEVICE float biased_byte(u32 word, int index) {

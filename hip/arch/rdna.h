@@ -17,6 +17,9 @@ constexpr int kRowSlots = 1;
 // A value that all lanes share. They call this together.
 HRX_DEVICE int agreed(int value) { return wave_uniform(value); }
 
+// NaN stays NaN, so that a spoilt value does not pass for a low one.
+HRX_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
+
 // Kernels of one stream never overlap here.
 HRX_DEVICE void allow_next_kernel() {}
 HRX_DEVICE void wait_for_previous_kernel() {}
@@ -42,6 +45,14 @@ HRX_DEVICE u32 pack_pair(float first, float second) {
     // There is no bfloat16 conversion; rounding ties away from zero costs a third of ties to even.
     return high_halves(bit_cast<u32>(first) + 0x8000, bit_cast<u32>(second) + 0x8000);
   }
+}
+
+// It takes one instruction for a pair, and rounding takes three.
+constexpr bool kTruncatingIsCheaper = true;
+template <class T>
+HRX_DEVICE u32 truncate_pair(float first, float second) {
+  if constexpr (T::dtype == DType::float16) return truncate_to_float16(first, second);
+  return high_halves(bit_cast<u32>(first), bit_cast<u32>(second));
 }
 
 template <class T>
@@ -81,7 +92,7 @@ struct LooseBlock {
   u32 raw[kWords];
 
   HRX_DEVICE void start(const char* address, int words) {
-    raw[8] = load_whole(*reinterpret_cast<const u16*>(address));
+    load_unaligned<1>(raw + 8, address);  // a load into half a register would be waited for at once
     load_unaligned<4>(raw, address + sizeof(u16));
     if (words > 4) load_unaligned<4>(raw + 4, address + sizeof(u16) + kChunkBytes);
   }

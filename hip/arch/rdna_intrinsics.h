@@ -140,6 +140,9 @@ HRX_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, 
 
 HRX_DEVICE float float16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
 HRX_DEVICE u16 float_to_float16(float x) { return bit_cast<u16>(static_cast<_Float16>(x)); }
+HRX_DEVICE u32 truncate_to_float16(float first, float second) {
+  return bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(first, second));
+}
 
 // The low, or the high, 16 bits of `first` then those of `second`.
 HRX_DEVICE u32 low_halves(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x05040100); }

@@ -98,15 +98,25 @@ struct TileCopy {
     // A load that only some lanes make costs a branch, so with finite padding they repeat the last chunk.
     constexpr bool kRepeats = Pad == Padding::finite;
     stage.start(source, kRepeats ? Tile::kChunks : live_chunks,
-                [&](Chunk& held, const char* row, u32 chunk) HRX_INLINE_LAMBDA {
+                [&](Chunk& held, const SourceRow& row, u32 chunk) HRX_INLINE_LAMBDA {
                   if (kRepeats) chunk = lesser<u32>(chunk, live_chunks - 1);
-                  copy_chunk(held, load_whole(*reinterpret_cast<const Chunk*>(row + chunk * kChunkBytes)));
+                  copy_chunk(held,
+                             load_whole(*reinterpret_cast<const Chunk*>(row.address(chunk * kChunkBytes))));
                 });
   }
 
   HRX_DEVICE void finish(Tile& tile) const {
     stage.finish(tile, [](Chunk& to, const Chunk& held, int) HRX_INLINE_LAMBDA { copy_chunk(to, held); });
   }
+};
+
+// One float or chunk on its way to LDS, beside the tiles.
+template <class T>
+struct LateCopy {
+  T held = {};
+
+  HRX_DEVICE void start(T&, const T& from) { held = load_whole(from); }
+  HRX_DEVICE void finish(T& to) const { store_whole(to, held); }
 };
 
 // Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V). They are read

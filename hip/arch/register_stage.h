@@ -13,7 +13,7 @@ struct RegisterStage {
   using Layout = CopyLayout<Tile::kRows / kTogether, Tile::kChunks, Threads>;
   Held held[Layout::kRowPasses][Layout::kChunkPasses][kTogether];
 
-  // `source` is as for TileCopy; `load(held, row_address, chunk)` must not wait for what it reads.
+  // `source` is as for TileCopy; `load(held, row, chunk)` must not wait for what it reads.
   template <class Source, class Load>
   HRX_DEVICE void start(const Source& source, int live_chunks, const Load& load) {
     // Rows of a length that is known only at run time are the rare case, which should hold no registers.
@@ -30,8 +30,9 @@ struct RegisterStage {
           const int chunk = first_chunk + c * Layout::kChunkStep;
           HRX_UNROLL
           for (u32& word : held[pass][c][r].word) word = 0;
-          const bool exists = whole_rows ? Layout::in_tile(chunk) : chunk < live_chunks;
-          if (row.live && exists) load(held[pass][c][r], row.address, chunk);
+          const bool whole_pass = (c + 1) * Layout::kChunkStep <= Tile::kChunks;
+          const bool exists = whole_rows ? whole_pass || Layout::in_tile(chunk) : chunk < live_chunks;
+          if (row.live && exists) load(held[pass][c][r], row, chunk);
         }
       }
     }

@@ -35,12 +35,15 @@ struct Flash {
     const Queries<Shape> q(p, work, shared.passing_queries, shared.resident_queries);
     const ScoreRules<Shape> rules(p, work, shared.resident_queries.row_scales);
     OnlineSoftmax<Shape> softmax(rules.logits_per_score(p));
+    // gfx11 would otherwise clear eight registers for each tile. Wider heads have none to spare.
+    Accumulator zeros = {};
+    if constexpr (Shape::kHeadDim <= 256) settle(zeros.value);
 
     KeyStream<Shape> stream(p, work, shared.keys_and_values, shared.scan);
     stream.for_each_tile([&](const KeyTile& tile, const auto& k, const auto& v) HRX_INLINE_LAMBDA {
       // Waves that share channels meet at a barrier, so none of them may leave early.
       if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile)) return;
-      auto scores = Multiply::scores(q, k);
+      auto scores = Multiply::scores(q, k, zeros);
       if constexpr (Shape::kChannelWaves > 1) Multiply::add_other_channels(scores, shared.score_parts.value);
       const bool hiding = rules.apply(p, work, tile, scores);
       softmax.weigh(scores);

@@ -61,25 +61,42 @@ struct FlashOutput {
 
   static HRX_DEVICE void write_plain(const AttentionParams& p, const Work& work,
                                      OnlineSoftmax<Shape>& softmax) {
-    if (Shape::first_row() >= work.rows) return;
+    if (agreed(Shape::first_row()) >= work.rows) return;
+    SoftmaxState states[Rows::kRows];
+    Rows factors = Rows::of([&](int row) HRX_INLINE_LAMBDA {
+      states[row] = softmax.state(row);
+      return finish_row(states[row], SoftmaxState::none(), nullptr);
+    });
+    if (HRX_RARELY(p.sinks.data || p.lse.data)) {
+      factors = Rows::of([&](int row) HRX_INLINE_LAMBDA {
+        const bool records = group_row(row) < work.rows && leads_row();
+        return emit_state<false>(p, work, work.row(p, group_row(row)), states[row], records);
+      });
+    }
+    HRX_UNROLL
+    for (int row = 0; row < Rows::kRows; ++row)
+      factors[row] *= softmax.share_of_values(states[row], states[row]);
+    float largest = 0;
+    softmax.values.map([&](float value, int row) HRX_INLINE_LAMBDA {
+      const float result = fused(value * factors[row], p.v_scale, 0);
+      largest = max_number(largest, magnitude(result));
+      return result;
+    });
+    const bool some_empty = Rows::any([&](int row) HRX_INLINE_LAMBDA { return factors[row] == 0; });
+    if (HRX_RARELY(wave_any(some_empty || largest > largest_finite(Element::dtype)))) {
+      softmax.values.map([&](float x, int row) HRX_INLINE_LAMBDA {
+        return factors[row] == 0 ? 0 : keep_representable(x, Element::dtype);
+      });
+    }
     const int channel = Shape::first_launch_channel(p) + Shape::first_channel() + run_column(lane_index());
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
       const bool stores = group_row(row) < work.rows;
       const QueryRow query = work.row(p, group_row(row));
-      const SoftmaxState state = softmax.state(row);
-      const float factor = softmax.share_of_values(state, state) *
-                           emit_state<false>(p, work, query, state, stores && leads_row());
-      float results[kLaneRuns * kChunkSize] = {}, largest = 0;
+      float results[kLaneRuns * kChunkSize] = {};
       int count = 0;
-      softmax.values.each_in_row(row, 0, [&](float value, int) HRX_INLINE_LAMBDA {
-        results[count] = fused(value * factor, p.v_scale, 0);
-        largest = max_number(largest, magnitude(results[count++]));
-      });
-      if (HRX_RARELY(factor == 0 || largest > largest_finite(Element::dtype))) {
-        HRX_UNROLL
-        for (float& x : results) x = factor == 0 ? 0 : keep_representable(x, Element::dtype);
-      }
+      softmax.values.each_in_row(row, 0,
+                                 [&](float value, int) HRX_INLINE_LAMBDA { results[count++] = value; });
       char* out = work.sequence.locate_row(p.out, query) + channel * sizeof(u16);
       HRX_UNROLL
       for (int run = 0; run < kLaneRuns; ++run) {

@@ -42,18 +42,21 @@ class Products {
 
   // Q * K^T over this wave's keys and channels.
   template <class Queries, class Keys>
-  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k) {
+  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k, const Accumulator& zeros) {
     auto keys = read_ahead<Shape::kDepthTiles, Shape::kKeyTiles, Shape::kOperandsAhead>(
         [&](int step, int key_tile) HRX_INLINE_LAMBDA {
           return k.right_operand(Shape::first_key() + key_tile * kTileSize,
                                  Shape::first_depth() + step * kTileSize);
         });
-    Scores sums = {};
+    Scores sums;
+    HRX_UNROLL
+    for (int i = 0; i < Shape::kRowTiles * Shape::kKeyTiles; ++i)
+      sums[i / Shape::kKeyTiles][i % Shape::kKeyTiles] = zeros;
     add_product<Element, Shape::kDepthTiles>(sums, q, keys);
     return sums;
   }
 
-  // Every wave adds the parts in the same order, so all of them go on with the same scores.
+  // The parts add in a tree of pairs, so every wave goes on with the same scores, and none reads its own.
   static HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& parts) {
     const auto score = [&](int chunk, int word) HRX_INLINE_LAMBDA -> float& {
       return scores[chunk / 2 / Shape::kKeyTiles][chunk / 2 % Shape::kKeyTiles].value[chunk % 2 * 4 + word];
@@ -63,21 +66,20 @@ class Products {
       Chunk part;
       HRX_UNROLL
       for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(score(chunk, i));
-      store_whole(parts[wave_index()][chunk][lane_index()], part);
+      store_whole(parts[own_wave()][chunk][lane_index()], part);
     }
     barrier();
-    const int first_wave = wave_index() - Shape::channel_wave();
     HRX_UNROLL
     for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+      float sums[4][Shape::kChannelWaves];  // by the bits in which a wave's number differs from this one's
       HRX_UNROLL
-      for (int wave = 0; wave < Shape::kChannelWaves; ++wave) {
-        const Chunk part = load_whole(parts[first_wave + wave][chunk][lane_index()]);
+      for (int other = 0; other < Shape::kChannelWaves; ++other) {
+        const Chunk part = other ? load_whole(parts[own_wave() ^ other][chunk][lane_index()]) : Chunk{};
         HRX_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const float term = bit_cast<float>(part.word[i]);
-          score(chunk, i) = wave == 0 ? term : score(chunk, i) + term;
-        }
+        for (int i = 0; i < 4; ++i) sums[i][other] = other ? bit_cast<float>(part.word[i]) : score(chunk, i);
       }
+      HRX_UNROLL
+      for (int i = 0; i < 4; ++i) score(chunk, i) = tree_sum<Shape::kChannelWaves>(sums[i]);
     }
   }
 
@@ -90,7 +92,7 @@ class Products {
                              Shape::first_channel() + column_tile * kTileSize);
     };
     auto columns = read_ahead<Shape::kKeyTiles, Shape::kChannelTiles, Shape::kOperandsAhead>(column);
-    const auto left = narrowed<Element>(weights);
+    const auto left = narrowed<Element, kTruncatingIsCheaper>(weights);
     // Two ifs that the compiler cannot join: for an if-else it keeps a second copy of the accumulators.
     int done = false;
     if (kZeroProductsMoveSums && hiding) {
@@ -100,6 +102,15 @@ class Products {
       done = pinned_uniform(true);
     }
     if (!done) add_product<Element, Shape::kKeyTiles>(sums, left, columns);
+  }
+
+ private:
+  static HRX_DEVICE u32 own_wave() { return static_cast<u32>(thread_index()) / kWaveSize; }
+
+  template <int Count>
+  static HRX_DEVICE float tree_sum(const float* terms) {
+    if constexpr (Count > 1) return tree_sum<Count / 2>(terms) + tree_sum<Count / 2>(terms + Count / 2);
+    return *terms;
   }
 };
 

@@ -20,6 +20,7 @@ class QuantizedCopy {
   template <class Tiles, class Rows>
   HRX_DEVICE void start(const AttentionParams& p, Tiles&, const Rows& rows) {
     if (!in_team()) return;
+    const int way = pinned_uniform(way_);  // or each test of it would hold a scalar register
     const auto source = rows(cache(p), 0);
     const auto for_each_row = [&](const auto& load) HRX_INLINE_LAMBDA {
       HRX_UNROLL
@@ -27,27 +28,27 @@ class QuantizedCopy {
         const SourceRow row = source(first_row(), i / 2 * kPairStep + i % 2 * second_row_step());
         LooseBlock& held = held_[i / 2][i % 2];
         if (row.live) {
-          load(held, row.address);
+          load(held, row);
         } else {
           HRX_UNROLL
           for (int word = 0; word < LooseBlock::kWords; ++word)
-            held.raw[word] = word < 4 && way_ == kQ4 ? 0x88888888 : 0;  // a level of 0, which gives +0
+            held.raw[word] = word < 4 && way == kQ4 ? 0x88888888 : 0;  // a level of 0, which gives +0
         }
       }
     };
     if (pinned_uniform(way_) <= kQ4) {
       HRX_SIDE_PATH("blocks");
-      const int words = way_ == kQ8 ? 8 : 4;
-      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
-        held.start(row + read_block_ * (sizeof(u16) + 4 * words), words);
-      });
+      const int words = way == kQ8 ? 8 : 4;
+      for_each_row([&](LooseBlock& held, const SourceRow& row)
+                       HRX_INLINE_LAMBDA { held.start(row.address(read_block_ * (2 + 4 * words)), words); });
     }
     if (pinned_uniform(way_) == kFp8) {
       HRX_SIDE_PATH("fp8");
-      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
+      for_each_row([&](LooseBlock& held, const SourceRow& row) HRX_INLINE_LAMBDA {
         HRX_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const Chunk bytes = load_whole(reinterpret_cast<const Chunk*>(row)[2 * read_block_ + half]);
+          const Chunk bytes =
+              load_whole(reinterpret_cast<const Chunk*>(row.address(read_block_ * kBlockChannels))[half]);
           HRX_UNROLL
           for (int i = 0; i < 4; ++i) held.raw[4 * half + i] = bytes.word[i];
         }
@@ -55,8 +56,8 @@ class QuantizedCopy {
     }
     if (pinned_uniform(way_) == kLate) {
       HRX_SIDE_PATH("plain or odd rows");
-      for_each_row([&](LooseBlock& held, const char* row) HRX_INLINE_LAMBDA {
-        const u64 place = row - cache(p).data;
+      for_each_row([&](LooseBlock& held, const SourceRow& row) HRX_INLINE_LAMBDA {
+        const u64 place = row.address() - cache(p).data;
         held.raw[0] = place, held.raw[1] = place >> 32, held.raw[2] = true;
       });
     }
@@ -137,13 +138,14 @@ class QuantizedCopy {
 
   template <class Tile>
   HRX_DEVICE void finish_in(const AttentionParams& p, Tile& tile) const {
-    if (way_ == kQ8) {
+    const int way = pinned_uniform(way_);
+    if (way == kQ8) {
       HRX_SIDE_PATH("q8_0");
       finish_as<CacheFormat::q8_0>(tile);
-    } else if (way_ == kQ4) {
+    } else if (way == kQ4) {
       HRX_SIDE_PATH("q4_0");
       finish_as<CacheFormat::q4_0>(tile);
-    } else if (way_ == kFp8) {
+    } else if (way == kFp8) {
       HRX_SIDE_PATH("fp8");
       finish_as<CacheFormat::fp8>(tile);
     } else {

@@ -70,7 +70,7 @@ class Queries {
     const int first_chunk = thread_index() % kLanes;
     HRX_NO_UNROLL
     for (int row = thread_index() / kLanes; row < Shape::kRows; row += Shape::kThreads / kLanes) {
-      const char* address = source(row, 0).address;
+      const char* address = source(row, 0).address();
       Run runs[kRuns] = {};
       float largest = 0;
       HRX_UNROLL

@@ -53,7 +53,7 @@ struct ScoreTile {
   // that exists, and eight loads are in flight together; hide_dead_slots or apply_window hides that slot.
   HRX_DEVICE bool apply_mask(const AttentionParams& p, const Work& work) {
     HRX_SIDE_PATH("mask");
-    const int lane = pinned(lane_index());
+    const int lane = pinned(lane_index()), last_slot = pinned_uniform(work.slots.range.end) - 1;
     float least = 0;
     HRX_UNROLL
     for (int row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
@@ -68,8 +68,7 @@ struct ScoreTile {
         const char* addresses[Accumulator::kElements];
         HRX_UNROLL
         for (int e = 0; e < Accumulator::kElements; ++e) {
-          const int slot =
-              lesser(first_key + tile * kTileSize + accumulator_column(lane, e), work.slots.range.end - 1);
+          const int slot = lesser(first_key + tile * kTileSize + accumulator_column(lane, e), last_slot);
           const u32 key = Listed ? greater(work.key(p, slot), 0) : slot;
           addresses[e] = mask_rows[row_slot(e)] + key * p.mask.stride_bytes[kMaskKey];
         }

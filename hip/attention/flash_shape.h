@@ -47,7 +47,10 @@ struct FlashShape {
   using Scores = FloatTile<kRowTiles, kKeyTiles>;
   using Values = FloatTile<kRowTiles, kChannelTiles>;
 
-  static HRX_DEVICE int channel_wave() { return static_cast<u32>(wave_index()) % kChannelWaves; }
+  // From the thread's own number, so that the addresses which follow from it can leave the loop.
+  static HRX_DEVICE int channel_wave() {
+    return static_cast<u32>(thread_index()) / kWaveSize % kChannelWaves;
+  }
   static HRX_DEVICE int key_wave() { return static_cast<u32>(wave_index()) / kChannelWaves % kKeyWaves; }
   static HRX_DEVICE int row_wave() {
     return static_cast<u32>(wave_index()) / (kChannelWaves * kKeyWaves) % kRowWaves;
@@ -61,23 +64,5 @@ struct FlashShape {
     return Config::slices_values ? p.first_channel : 0;
   }
 };
-
-template <bool Wanted, class T>
-struct Optional {
-  T value;
-};
-template <class T>
-struct Optional<false, T> {};
-
-template <bool First, class A, class B>
-struct Choice {
-  using Type = A;
-};
-template <class A, class B>
-struct Choice<false, A, B> {
-  using Type = B;
-};
-template <bool First, class A, class B>
-using Either = typename Choice<First, A, B>::Type;
 
 }  // namespace hrx::attention

@@ -10,12 +10,18 @@ template <class Shape>
 struct OnlineSoftmax {
   using Scores = typename Shape::Scores;
   using Rows = typename Scores::Rows;
+  static constexpr bool kIsFloat16 = Shape::Element::dtype == DType::float16;
 
   // A row's maximum moves only when a weight would be 2^kSlackBits times its own, which makes rescaling rare.
   static constexpr int kSlackBits = 4;
   // Weights are carried times 2^kWeightShift. For float16 that keeps small ones clear of the subnormals;
   // for bfloat16 it keeps a float32 sum of 16M values near the type's limit from overflowing.
-  static constexpr int kWeightShift = (Shape::Element::dtype == DType::float16 ? 15 : -24) - kSlackBits;
+  static constexpr int kWeightShift = (kIsFloat16 ? 15 : -24) - kSlackBits;
+  // Where weights are truncated, they are first lifted by what that takes on average, half of their last
+  // place. A power of two stays exact. The lift is in the exponent, and comes out of the sum at the end.
+  static constexpr float kLog2Lift = !kTruncatingIsCheaper ? 0 : kIsFloat16 ? 0x1p-11f : 0x1p-8f;
+  static constexpr float kInverseLift = 1 - kLog2Lift * kLn2 * (1 - kLog2Lift * kLn2 / 2);
+  static constexpr float kExponentShift = kWeightShift + kLog2Lift;
 
   FloatTile<Shape::kRowTiles, Shape::kChannelTiles> values = {};
   Rows max = Rows::all(-kFloatMax);
@@ -31,19 +37,22 @@ struct OnlineSoftmax {
     if (wave_any(outgrown_by(largest))) {
       HRX_SIDE_PATH("rescale");
       values *= follow(largest);
+      some_large_ = wave_any(any_large());
     }
-    if (HRX_RARELY(wave_any(any_large()))) {
+    Rows offsets = Rows::of([&](int row) HRX_INLINE_LAMBDA { return usual_offset(row); });
+    if (HRX_RARELY(some_large_)) {
       HRX_SIDE_PATH("large scores");
       scores -= large_maxima();
+      offsets = any_offsets();
     }
-    exponentiate(scores);
+    exponentiate(scores, offsets);
   }
 
   // Every lane calls this together.
   HRX_DEVICE SoftmaxState state(int row) const {
     const float sum = row_sum(lane_sum[row]);
     if (sum == 0) return SoftmaxState::none();
-    return {max[row] * logits_per_score, sum * power_of_two(-kWeightShift)};
+    return {max[row] * logits_per_score, sum * (power_of_two(-kWeightShift) * kInverseLift)};
   }
 
   // Turns a part's `values` into their share of the mean over `whole`.
@@ -82,14 +91,21 @@ struct OnlineSoftmax {
     return Rows::of([&](int row) HRX_INLINE_LAMBDA { return is_large(row) ? max[row] : 0; });
   }
 
-  HRX_DEVICE void exponentiate(Scores& scores) {
-    const Rows offset = Rows::of([&](int row) HRX_INLINE_LAMBDA -> float {
-      return is_large(row) ? kWeightShift : fused(-max[row], rate(), kWeightShift);
+  HRX_DEVICE float usual_offset(int row) const { return fused(-max[row], rate(), kExponentShift); }
+  HRX_DEVICE Rows any_offsets() const {
+    return Rows::of([&](int row) HRX_INLINE_LAMBDA -> float {
+      return is_large(row) ? kExponentShift : usual_offset(row);
     });
+  }
+
+  HRX_DEVICE void exponentiate(Scores& scores, const Rows& offset) {
     scores.map([&](float score, int row)
                    HRX_INLINE_LAMBDA { return exp2_fast(fused(score, rate(), offset[row])); });
     scores.add_lane_sums(lane_sum);
   }
+
+ private:
+  bool some_large_ = true;  // among the wave's rows; one that has seen nothing counts
 };
 
 }  // namespace hrx::attention

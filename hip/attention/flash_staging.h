@@ -71,17 +71,17 @@ class KeyStream {
     // With one buffer a tile can be in flight only in registers.
     constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
     Walk walk(p_, work_);
-    const bool scattered = pinned_uniform(keys_are_scattered(p_));
+    const int whole_kind = pinned_uniform(kind_of_whole_tiles(p_));
     KeyTile current = {};
     int buffer = 0;
     do {
       const KeyTile next = walk.next(p_, work_, scan_);
-      const int next_buffer = (buffer ^ 1) % Shape::kStages;
+      const int next_buffer = (buffer ^ 1) & (Shape::kStages - 1);
       Tiles& filling = buffers_[next_buffer];
-      if (kStartsEarly) start(next, scattered, filling);
+      if (kStartsEarly) start(next, whole_kind, filling);
       if (current.live) body(current, buffers_[buffer].k, buffers_[buffer].values());
       if (Shape::kStages == 1) barrier();
-      if (!kStartsEarly) start(next, scattered, filling);
+      if (!kStartsEarly) start(next, whole_kind, filling);
       if (next.live) copy_.finish(p_, filling);
       publish_copies();
       current = next;
@@ -90,25 +90,38 @@ class KeyStream {
   }
 
  private:
-  HRX_DEVICE void start(const KeyTile& tile, bool scattered, Tiles& tiles) {
+  enum Kind { kNone, kAdjacent, kScattered, kRagged };
+  // Between tokens. gfx11 multiplies 24 bits four times as fast as 32.
+  static constexpr u32 kMostAdjacentStrideBytes = (1 << 24) - 1;
+
+  // The way of a ragged tile takes any strides.
+  static HRX_DEVICE Kind kind_of_whole_tiles(const AttentionParams& p) {
+    const u64 strides_bytes = p.k.stride_bytes[kToken] | p.v.stride_bytes[kToken];
+    return keys_are_scattered(p)                       ? kScattered
+           : strides_bytes <= kMostAdjacentStrideBytes ? kAdjacent
+                                                       : kRagged;
+  }
+
+  HRX_DEVICE void start(const KeyTile& tile, int whole_kind, Tiles& tiles) {
     // Ifs that the compiler cannot nest: it would load into other registers in each, and wait to copy them.
-    enum { kNone, kAdjacent, kScattered, kRagged };
-    const int kind = !tile.live                            ? kNone
-                     : tile.live != kAllLive<Shape::kKeys> ? kRagged
-                     : !scattered                          ? kAdjacent
-                                                           : kScattered;
+    const int kind =
+        pinned_uniform(tile.live != kAllLive<Shape::kKeys> ? kRagged : whole_kind) * (tile.live != 0);
     if (pinned_uniform(kind) == kAdjacent) {
       HRX_SIDE_PATH("adjacent tile");
       // The formats would take more scalar registers than there are.
-      start_rows(Shape::kQuantized ? reread(p_) : p_, tiles,
-                 [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
-                   const i64 token_stride_bytes = cache.stride_bytes[kToken];
-                   const char* first = head + first_place(p_).page_or_batch * cache.stride_bytes[kBatch] +
-                                       (first_place(p_).token + tile.first_slot) * token_stride_bytes;
-                   return [=](int row, int ahead) HRX_INLINE_LAMBDA {
-                     return SourceRow{first + row * token_stride_bytes + ahead * token_stride_bytes, true};
-                   };
-                 });
+      start_rows(
+          Shape::kQuantized ? reread(p_) : p_, tiles,
+          [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
+            // Pinned: hoisted, each lane's offset would become a 64-bit number.
+            const u32 token_stride_bytes =
+                pinned_uniform(cache.stride_bytes[kToken]) & kMostAdjacentStrideBytes;
+            const u32 batch = first_place(p_).page_or_batch, token = first_place(p_).token + tile.first_slot;
+            const char* first = head + batch * cache.stride_bytes[kBatch] + u64{token} * token_stride_bytes;
+            return [=](u32 row, u32 ahead) HRX_INLINE_LAMBDA {
+              const u32 ahead_bytes = ahead ? pinned_uniform(ahead * token_stride_bytes) : 0;
+              return SourceRow{first, true, row * token_stride_bytes + ahead_bytes};
+            };
+          });
     }
     const KeyPlace* places = Walk::places(work_, scan_, tile);
     if (pinned_uniform(kind) == kScattered) {
@@ -121,6 +134,7 @@ class KeyStream {
     if (pinned_uniform(kind) == kRagged) {
       HRX_SIDE_PATH("ragged tile");
       const AttentionParams& p = reread(p_);
+      const bool scattered = pinned_uniform(whole_kind) == kScattered;
       const int batch = pinned_uniform(first_place(p).page_or_batch),
                 first_token = first_place(p).token + tile.first_slot;
       start_places(p, tiles, tile.live, [&](u32 row) HRX_INLINE_LAMBDA {

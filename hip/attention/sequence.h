@@ -49,7 +49,9 @@ struct Sequence {
   // A row of an array that is laid out like q.
   template <int Rank>
   HRX_DEVICE char* locate_row(const Tensor<Rank>& tensor, QueryRow row) const {
-    return locate(tensor, batch, q_start + row.token, row.head);
+    // None is negative, which spares a third of the multiplications.
+    return locate(tensor, static_cast<u32>(batch), static_cast<u32>(q_start + row.token),
+                  static_cast<u32>(row.head));
   }
 
   HRX_DEVICE KeyPlace place(const AttentionParams& p, int key) const {

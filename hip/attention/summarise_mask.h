@@ -22,10 +22,61 @@ struct SummariseMask {
     const int key = word * kWaveSize + lane_index();
     if (word >= words || !takes(p, sequence)) return;
     const u32 last_row = lesser((tile + 1) * p.tile_rows, sequence.q_len * p.head_ratio) - 1;
-    const Sighting sighting = sight_key(p, sequence, kv_head, divide(tile * p.tile_rows, p.by_head_ratio),
-                                        divide(last_row, p.by_head_ratio), key < sequence.kv_len ? key : -1);
-    const Sightings found = {ballot(sighting.seen), ballot(sighting.altered)};
+    const int first_token = divide(tile * p.tile_rows, p.by_head_ratio),
+              last_token = divide(last_row, p.by_head_ratio);
+    const bool in_every_window =
+        sequence.window(p, last_token, first_token).covers(word * kWaveSize, kWaveSize);
+    Sightings found;
+    if (in_every_window && last_token >= first_token && has_whole_flags(p.mask)) {
+      found = sight_flags(p.mask, locate(p.mask, sequence.batch, 0, first_token, word * kWaveSize),
+                          last_token - first_token);
+    } else {
+      const Sighting sighting =
+          sight_key(p, sequence, kv_head, first_token, last_token, key < sequence.kv_len ? key : -1);
+      found = {ballot(sighting.seen), ballot(sighting.altered)};
+    }
     if (lane_index() == 0) at<Sightings>(locate(summary, batch, kv_head, tile, word)) = found;
+  }
+
+ private:
+  // One Boolean mask for all heads, which can be read 16 keys at a time.
+  static HRX_DEVICE bool has_whole_flags(const Tensor<4>& mask) {
+    const i64* stride_bytes = mask.stride_bytes;
+    const u32 low_bits = reinterpret_cast<u64>(mask.data) | stride_bytes[kBatch] | stride_bytes[kMaskQuery];
+    return mask.dtype == DType::boolean && stride_bytes[kMaskKey] == 1 && stride_bytes[kMaskHead] == 0 &&
+           low_bits % kChunkBytes == 0;
+  }
+
+  // Two lanes take each token's 32 keys.
+  static HRX_DEVICE Sightings sight_flags(const Tensor<4>& mask, const char* first_flags, int last_token) {
+    constexpr int kLanes = kWaveSize / kChunkBytes, kLoads = 4;
+    u32 shown[4] = {}, hidden[4] = {};  // in the high bit of each byte
+    HRX_NO_UNROLL
+    for (int first = 0; first <= last_token; first += kLoads * kWaveSize / kLanes) {
+      HRX_UNROLL
+      for (int load = 0; load < kLoads; ++load) {
+        const int token = lesser(first + (load * kWaveSize + lane_index()) / kLanes, last_token);
+        const char* row = first_flags + token * mask.stride_bytes[kMaskQuery];
+        const Chunk flags = load_whole(reinterpret_cast<const Chunk*>(row)[lane_index() % kLanes]);
+        HRX_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const u32 set = ((flags.word[i] & 0x7f7f7f7f) + 0x7f7f7f7f) | flags.word[i];
+          shown[i] |= set;
+          hidden[i] |= ~set;
+        }
+      }
+    }
+    const auto of_wave = [](const u32(&bytes)[4]) HRX_INLINE_LAMBDA {
+      u32 bits = 0;
+      HRX_UNROLL
+      for (int key = 0; key < kChunkBytes; ++key) bits |= (bytes[key / 4] >> (key % 4 * 8 + 7) & 1) << key;
+      const auto either = [](float a, float b) HRX_INLINE_LAMBDA {
+        return bit_cast<float>(bit_cast<u32>(a) | bit_cast<u32>(b));
+      };
+      return bit_cast<u32>(
+          across_lanes<1>(bit_cast<float>(bits << lane_index() % kLanes * kChunkBytes), either));
+    };
+    return {of_wave(shown), of_wave(hidden)};
   }
 };
 

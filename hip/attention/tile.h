@@ -106,10 +106,11 @@ struct OperandTile {
   }
 };
 
-template <class Element, int RowTiles, int ColumnTiles>
+template <class Element, bool Truncates = false, int RowTiles, int ColumnTiles>
 HRX_DEVICE auto narrowed(const FloatTile<RowTiles, ColumnTiles>& floats) {
-  return OperandTile<Element, RowTiles, ColumnTiles>::of(
-      [&](int row, int column) HRX_INLINE_LAMBDA { return to_left_operand<Element>(floats[row][column]); });
+  return OperandTile<Element, RowTiles, ColumnTiles>::of([&](int row, int column) HRX_INLINE_LAMBDA {
+    return to_left_operand<Element, Truncates>(floats[row][column]);
+  });
 }
 
 }  // namespace hrx::attention

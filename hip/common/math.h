@@ -8,7 +8,7 @@ namespace hrx {
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
-HRX_DEVICE float magnitude(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7fffffff); }
+HRX_DEVICE float magnitude(float x) { return __builtin_fabsf(x); }
 HRX_DEVICE float exp_fast(float x) { return exp2_fast(x * kLog2E); }
 HRX_DEVICE float log_fast(float x) { return log2_fast(x) * kLn2; }
 HRX_DEVICE float sigmoid(float x) { return reciprocal(1 + exp_fast(-x)); }
@@ -43,6 +43,24 @@ template <int Lanes>
 HRX_DEVICE float lanes_sum(float x) {
   if constexpr (Lanes > 1) x = lanes_sum<Lanes / 2>(x + lane_xor<Lanes / 2>(x));
   return x;
+}
+
+template <class T>
+struct LaneSums {
+  T before;  // over the lower lanes
+  T total;
+};
+
+// For a type of 32 bits.
+template <int Lanes = kWaveSize, class T>
+HRX_DEVICE LaneSums<T> sum_over_lanes(T x) {
+  if constexpr (Lanes == 1) {
+    return {0, x};
+  } else {
+    const LaneSums<T> half = sum_over_lanes<Lanes / 2>(x);
+    const T other = bit_cast<T>(shuffle_xor<Lanes / 2>(bit_cast<u32>(half.total)));
+    return {half.before + (lane_index() & Lanes / 2 ? other : 0), half.total + other};
+  }
 }
 
 // Over the lanes of a wave that lie a multiple of `Stride` apart; all of them get the result.

@@ -3,8 +3,8 @@
 // decay for each channel they depend on the value head, so a workgroup takes one of those.
 #pragma once
 
+#include "common/late_float.h"
 #include "delta/chunk_decays.h"
-#include "delta/late_float.h"
 
 namespace hrx::delta {
 

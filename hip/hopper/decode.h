@@ -47,7 +47,7 @@ class Decode {
   };
   using Values = FloatTile<1, Shape::kChannelTiles>;
   using Stage =
-      Choose<Config::quantized, Q8Stage<Element, kKeys, kChannels>, PlainStage<Element, kKeys, kChannels>>;
+      Either<Config::quantized, Q8Stage<Element, kKeys, kChannels>, PlainStage<Element, kKeys, kChannels>>;
 
  public:
   using Params = AttentionParams;

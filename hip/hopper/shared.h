@@ -77,7 +77,7 @@ struct Shared {
   typename Shape::QueryTile queries[Shape::kQuerySlots];
   typename Shape::KeyTile keys[Shape::kKeySlots];
   TensorMap draft_maps[2];  // K and V
-  Choose<Shape::kOverlapped, NoShared, Relay<Shape::kKeyTiles * 4 + kRowSlots>>
+  Either<Shape::kOverlapped, NoShared, Relay<Shape::kKeyTiles * 4 + kRowSlots>>
       relay;  // weights and their decay
   Queue<Shape::kQuerySlots> query_queue;
   Queue<Shape::kKeySlots> key_queue;

@@ -44,7 +44,7 @@ struct Softmax : OnlineSoftmax<Shape> {
       had_large_ = this->any_large();
       if (HRX_RARELY(wave_any(had_large_))) scores -= this->large_maxima();
     }
-    this->exponentiate(scores);
+    this->exponentiate(scores, this->any_offsets());
     return decay;
   }
 

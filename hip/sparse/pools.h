@@ -31,6 +31,7 @@ struct QueryTile {
 
 // Those that lie wholly within.
 HRX_DEVICE Span whole_pools(Span cells, int pool_size) {
+  if (pool_size == 1) return cells;
   return {cells.first / pool_size + (cells.first % pool_size != 0), cells.end / pool_size};
 }
 
@@ -98,8 +99,5 @@ HRX_DEVICE KeyPlace find_key(const IndexerParams& p, int sequence, int pool, Spa
   if (page < 0 || page >= p.k.extent[kBatch]) return {};
   return {page, pool % page_pools, true};
 }
-
-// NaN stays NaN, so that a spoilt key does not pass for a poor one.
-HRX_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
 
 }  // namespace hrx::sparse

@@ -7,6 +7,7 @@
 
 #include "arch/read_ahead.h"
 #include "attention/cache_rows.h"
+#include "common/late_float.h"
 #include "sparse/pools.h"
 
 namespace hrx::sparse {
@@ -28,32 +29,52 @@ struct MatrixScores {
 
   struct Shared {
     union {
-      KeyTile keys;
+      struct {
+        Optional<!kCopiesWaitInRegisters, HeadTile> first_queries;  // arrive beside the keys
+        KeyTile tile;
+      } keys;
       HeadTile queries[2];
     };
     float weights[2][Config::rows];
+    i64 key_offsets_bytes[Config::pools];
     bool live[Config::pools];
     float factors[Config::pools];
     Span seen[Config::queries];
   };
 
   struct Work {
-    int sequence, batch, first_token, first_pool;
-    int token_rows;  // heads, padded
-    int rows;
+    int sequence, batch, first_token, end_token, first_pool;
+  };
 
-    HRX_DEVICE int token(int row) const { return first_token + row / token_rows; }
-    HRX_DEVICE int head(int row) const { return row % token_rows; }
+  // A tile of 16 heads.
+  struct Cursor {
+    int token, first_head;
+
+    // Returns whether that ended a query.
+    HRX_DEVICE bool advance(const Params& p) {
+      const bool last = first_head + kTileSize >= p.q.extent[kHead];
+      first_head = last ? 0 : first_head + kTileSize;
+      token += last;
+      return last;
+    }
+  };
+
+  // The lanes that share rows deal them out, so that each has at most one score to store.
+  struct OwnKey {
+    int pool;
+    bool stores, live;
+    float factor;
+
+    static HRX_DEVICE int share() { return run_column(lane_index()) / kChunkSize; }
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    allow_next_kernel();
     const int pool_tiles = ceil_div(p.out.extent[kPool], Config::pools);
     const QueryTile queries = find_queries(p.horizon, group_index() / pool_tiles, Config::queries);
     if (queries.tokens <= 0) return;
-    const int token_rows = ceil_div(p.q.extent[kHead], kTileSize) * kTileSize;
-    const Work work = {queries.sequence,    queries.batch,
-                       queries.first_token, group_index() % pool_tiles * Config::pools,
-                       token_rows,          queries.tokens * token_rows};
+    const Work work = {queries.sequence, queries.batch, queries.first_token,
+                       queries.first_token + queries.tokens, group_index() % pool_tiles * Config::pools};
 
     const int own_token = queries.first_token + lesser(lane_index() % Config::queries, queries.tokens - 1);
     const Span own = whole_pools(queries.cells(p.horizon, own_token), p.horizon.pool_size);
@@ -66,25 +87,25 @@ struct MatrixScores {
     }
     if (thread_index() < Config::queries) shared.seen[thread_index()] = own;
 
+    Cursor fetched = {work.first_token, 0}, scored = fetched;
+    TileCopy<HeadTile, kThreads> copy;
+    LateFloat weight = start_queries(p, work, fetched, copy, shared.queries[0]);
     Keys keys;
     load_keys(p, shared, work, seen, keys);
+    const OwnKey own_key = find_own_key(p, shared, work);
     Sums sums = {};
     // Each turn fetches one tile of rows while it scores the one before.
-    for (int next_row = 0, next = 0; next_row < work.rows + Config::rows;
-         next_row += Config::rows, next ^= 1) {
-      TileCopy<HeadTile, kThreads> copy;
-      const float weight = start_queries(p, work, next_row, copy, shared.queries[next]);
-      const int first_row = next_row - Config::rows;
-      const int rows = next_row == 0 ? 0 : lesser(Config::rows, work.rows - first_row);
-      HRX_NO_UNROLL
-      for (int row = 0; row < rows; row += kTileSize) {
-        add_heads(p, keys, shared.queries[next ^ 1], shared.weights[next ^ 1], row, sums);
-        if (work.head(first_row + row + kTileSize) == 0)
-          store_scores(p, shared, work, work.token(first_row + row), sums);
-      }
-      copy.finish(shared.queries[next]);
-      if (thread_index() < Config::rows) shared.weights[next][thread_index()] = weight;
+    for (int now = 0; scored.token < work.end_token; now ^= 1) {
+      copy.finish(shared.queries[now]);
+      if (thread_index() < Config::rows) shared.weights[now][thread_index()] = weight.value();
       publish_copies();
+      if (fetched.token < work.end_token)
+        weight = start_queries(p, work, fetched, copy, shared.queries[now ^ 1]);
+      HRX_NO_UNROLL
+      for (int row = 0; row < Config::rows && scored.token < work.end_token; row += kTileSize) {
+        add_heads(p, keys, shared.queries[now], shared.weights[now], row, sums);
+        if (scored.advance(p)) store_scores(p, shared, work, scored.token - 1, own_key, sums);
+      }
     }
   }
 
@@ -103,8 +124,12 @@ struct MatrixScores {
     return at<float>(score_row(p.out, p.horizon, work.batch, token) + pool * p.out.stride_bytes[kPool]);
   }
 
+  static HRX_DEVICE SourceRow key_row(const Params& p, const Shared& shared, int row) {
+    return {p.k.data + shared.key_offsets_bytes[row], shared.live[row]};
+  }
+
   // Eight lanes read a key, 16 bytes each at a time.
-  static HRX_DEVICE void widen_fp8_keys(const Params& p, const Work& work, Span seen, KeyTile& tile) {
+  static HRX_DEVICE void widen_fp8_keys(const Params& p, Shared& shared) {
     constexpr int kRowStep = kThreads / 8, kPieces = Config::head_dim / (8 * kChunkBytes);
     constexpr int kLoads = Config::pools / kRowStep * kPieces;
     const auto row_of = [](int load)
@@ -113,43 +138,41 @@ struct MatrixScores {
     Chunk held[kLoads] = {};
     HRX_UNROLL
     for (int load = 0; load < kLoads; ++load) {
-      const KeyPlace key = find_key(p, work.sequence, work.first_pool + row_of(load), seen);
+      const SourceRow key = key_row(p, shared, row_of(load));
       if (key.live && piece_of(load) * kChunkBytes < p.k.extent[kChannel])
-        copy_chunk(held[load], load_whole(reinterpret_cast<const Chunk*>(key.address(p))[piece_of(load)]));
+        copy_chunk(held[load], load_whole(reinterpret_cast<const Chunk*>(key.address())[piece_of(load)]));
     }
     HRX_UNROLL
     for (int half = 0; half < 2 * kLoads; ++half) {
       const u32* words = held[half / 2].word + half % 2 * 2;
       Chunk wide;
       attention::dequantize_to<Element>(wide, CacheFormat::fp8, 0, {{words[0], words[1]}, 0});
-      store_whole(tile.chunk(row_of(half / 2), 2 * piece_of(half / 2) + half % 2), wide);
+      store_whole(shared.keys.tile.chunk(row_of(half / 2), 2 * piece_of(half / 2) + half % 2), wide);
     }
   }
 
   static HRX_DEVICE void load_keys(const Params& p, Shared& shared, const Work& work, Span seen, Keys& keys) {
-    const auto place = [&](int row) HRX_INLINE_LAMBDA {
-      return find_key(p, work.sequence, work.first_pool + row, seen);
-    };
-    const auto note_own_key = [&]() HRX_INLINE_LAMBDA {
-      if (thread_index() >= Config::pools) return;
-      const KeyPlace key = place(thread_index());
-      shared.live[thread_index()] = key.live;
-      shared.factors[thread_index()] = key.factor(p);
+    KeyPlace own = {};
+    if (thread_index() < Config::pools) {
+      own = find_key(p, work.sequence, work.first_pool + thread_index(), seen);
+      shared.key_offsets_bytes[thread_index()] = own.address(p) - p.k.data;
+      shared.live[thread_index()] = own.live;
+    }
+    barrier();
+    const auto note_factor = [&]() HRX_INLINE_LAMBDA {
+      if (thread_index() < Config::pools) shared.factors[thread_index()] = own.factor(p);
     };
     if (p.fp8_keys) {
-      widen_fp8_keys(p, work, seen, shared.keys);
-      note_own_key();
+      widen_fp8_keys(p, shared);
+      note_factor();
     } else {
       TileCopy<KeyTile, kThreads> copy;
       copy.start(
-          shared.keys,
-          [&](int row, int ahead) HRX_INLINE_LAMBDA -> SourceRow {
-            const KeyPlace key = place(row + ahead);
-            return {key.address(p), key.live};
-          },
+          shared.keys.tile,
+          [&](int row, int ahead) HRX_INLINE_LAMBDA { return key_row(p, shared, row + ahead); },
           p.k.extent[kChannel] / kChunkSize);
-      note_own_key();
-      copy.finish(shared.keys);
+      note_factor();
+      copy.finish(shared.keys.tile);
     }
     publish_copies();
     HRX_UNROLL
@@ -157,29 +180,47 @@ struct MatrixScores {
       HRX_UNROLL
       for (int step = 0; step < kDepthSteps; ++step) {
         keys[tile][step] =
-            shared.keys.left_operand(wave_index() * kWavePools + tile * kTileSize, step * kTileSize);
+            shared.keys.tile.left_operand(wave_index() * kWavePools + tile * kTileSize, step * kTileSize);
       }
     }
     barrier();  // the queries take the keys' place
   }
 
-  // Returns the weight of the row that has this thread's number.
-  static HRX_DEVICE float start_queries(const Params& p, const Work& work, int first_row,
-                                        TileCopy<HeadTile, kThreads>& copy, HeadTile& tile) {
-    const auto is_live = [&](int row) HRX_INLINE_LAMBDA {
-      return row < work.rows && work.head(row) < p.q.extent[kHead];
+  static HRX_DEVICE OwnKey find_own_key(const Params& p, const Shared& shared, const Work& work) {
+    const int share = OwnKey::share(), tile = share / kRowSlots;
+    const int row = wave_index() * kWavePools + tile % kWaveTiles * kTileSize +
+                    accumulator_row(lane_index(), share % kRowSlots);
+    const int pool = work.first_pool + row;
+    return {pool, tile < kWaveTiles && pool < p.out.extent[kPool], shared.live[row], shared.factors[row]};
+  }
+
+  // Moves `cursor` past these rows, and returns the weight of the one that has this thread's number.
+  static HRX_DEVICE LateFloat start_queries(const Params& p, const Work& work, Cursor& cursor,
+                                            TileCopy<HeadTile, kThreads>& copy, HeadTile& tile) {
+    static_assert(kThreads / 8 == kTileSize, "each pass of the copy takes one tile of heads");
+    const auto is_live = [&](Cursor heads, int row) HRX_INLINE_LAMBDA {
+      return heads.token < work.end_token && heads.first_head + row < p.q.extent[kHead];
     };
+    Cursor tiles[Config::rows / kTileSize], own = cursor;
+    HRX_UNROLL
+    for (int i = 0; i < Config::rows / kTileSize; ++i) {
+      tiles[i] = cursor;
+      own = {thread_index() / kTileSize == i ? cursor.token : own.token,
+             thread_index() / kTileSize == i ? cursor.first_head : own.first_head};
+      cursor.advance(p);
+    }
     copy.start(
         tile,
-        [&](int thread_row, int ahead) HRX_INLINE_LAMBDA -> SourceRow {
-          const int row = first_row + thread_row + ahead;
-          if (!is_live(row)) return {p.q.data, false};
-          return {locate(p.q, work.batch, work.token(row), work.head(row)), true};
+        [&](int row, int ahead) HRX_INLINE_LAMBDA -> SourceRow {
+          const Cursor heads = tiles[ahead / kTileSize];
+          const char* first =
+              locate(p.q, work.batch, lesser(heads.token, work.end_token - 1), heads.first_head);
+          return {first + row * p.q.stride_bytes[kHead], is_live(heads, row)};
         },
         p.q.extent[kChannel] / kChunkSize);
-    const int row = first_row + thread_index();
-    if (thread_index() >= Config::rows || !is_live(row)) return 0;
-    return load_float(p.weights, work.batch, work.token(row), work.head(row));
+    const int row = thread_index() % kTileSize;
+    if (thread_index() >= Config::rows || !is_live(own, row)) return {};
+    return LateFloat::load(p.weights, work.batch, own.token, own.first_head + row);
   }
 
   static HRX_DEVICE void add_heads(const Params& p, const Keys& keys, const HeadTile& queries,
@@ -210,22 +251,18 @@ struct MatrixScores {
 
   // Also clears the sums for the next query.
   static HRX_DEVICE void store_scores(const Params& p, const Shared& shared, const Work& work, int token,
-                                      Sums& sums) {
-    const int lane = pinned(lane_index());
-    const Span seen = shared.seen[token - work.first_token];
+                                      const OwnKey& key, Sums& sums) {
+    static_assert(kWaveTiles <= 2);
+    float score = 0;
     HRX_UNROLL
-    for (int tile = 0; tile < kWaveTiles; ++tile) {
-      HRX_UNROLL
-      for (int slot = 0; slot < kRowSlots; ++slot) {
-        const float score = row_sum(sums[tile][slot]);
-        sums[tile][slot] = 0;
-        const int row = wave_index() * kWavePools + tile * kTileSize + accumulator_row(lane, slot);
-        const int pool = work.first_pool + row;
-        if (accumulator_column(lane, 0) != 0 || pool >= p.out.extent[kPool]) continue;
-        score_of(p, work, token, pool) =
-            seen.has(pool) && shared.live[row] ? score * shared.factors[row] : -kInfinity;
-      }
+    for (int share = 0; share < kWaveTiles * kRowSlots; ++share) {
+      float& sum = sums[share / kRowSlots][share % kRowSlots];
+      const float total = row_sum(sum);
+      score = share == OwnKey::share() ? total : score;
+      sum = 0;
     }
+    const bool seen = key.live && shared.seen[token - work.first_token].has(key.pool);
+    if (key.stores) score_of(p, work, token, key.pool) = seen ? score * key.factor : -kInfinity;
   }
 };
 

@@ -12,19 +12,6 @@
 
 namespace hrx::sparse {
 
-struct WaveCount {
-  int before;  // in the lower lanes
-  int total;
-};
-
-template <int Mask = 1>
-HRX_DEVICE WaveCount count_over_wave(WaveCount count) {
-  const int other = shuffle_xor<Mask>(count.total);
-  count = {count.before + (lane_index() & Mask ? other : 0), count.total + other};
-  if constexpr (2 * Mask < kWaveSize) count = count_over_wave<2 * Mask>(count);
-  return count;
-}
-
 template <class Config>
 struct Select {
   using Params = SelectParams;
@@ -32,6 +19,8 @@ struct Select {
   static constexpr int kWaves = kThreads / kWaveSize;
   static constexpr int kDigitBits = 4, kDigits = 1 << kDigitBits;
   static constexpr int kGroups = 16, kBatch = 32;  // for each thread
+  static constexpr int kBatchPools = kBatch * kThreads;
+  static constexpr int kBatchesTogether = 8;  // between two barriers
   static_assert(kWaves == kDigits, "each wave adds up the counters of one digit");
 
   struct Shared {
@@ -57,29 +46,52 @@ struct Select {
       return ranking.rank(load_float(address(pool), tensor.dtype), pool);
     }
 
-    // Calls `visit(scores, the first one's pool)` in every thread. Past the end, a score is -inf.
+    // A thread's scores from the pool `start` on. Past the end, they are -inf.
+    HRX_DEVICE void read(int start, float (&batch)[kBatch]) const {
+      const int first = start + thread_index();
+      if (start + kBatchPools <= pools.end && tensor.dtype == DType::float32 &&
+          tensor.stride_bytes[kPool] == sizeof(float)) {
+        const float* adjacent = reinterpret_cast<const float*>(scores) + first;
+        HRX_UNROLL
+        for (int i = 0; i < kBatch; ++i) batch[i] = adjacent[i * kThreads];
+        return;
+      }
+      constexpr int kTogether = 16;  // each holds an address
+      HRX_UNROLL
+      for (int done = 0; done < kBatch; done += kTogether) {
+        const int next = pinned(first) + done * kThreads;
+        float found[kTogether];
+        read_any(found, [&](int i) HRX_INLINE_LAMBDA { return lesser(next + i * kThreads, pools.end - 1); });
+        HRX_UNROLL
+        for (int i = 0; i < kTogether; ++i) {
+          batch[done + i] = next + i * kThreads < pools.end ? found[i] : -kInfinity;
+          settle(batch[done + i]);
+        }
+      }
+    }
+
+    template <int Count, class PoolOf>
+    HRX_DEVICE void read_any(float (&found)[Count], const PoolOf& pool_of) const {
+      with_float_reader(tensor.dtype, [&](const auto& read_at) HRX_INLINE_LAMBDA {
+        HRX_UNROLL
+        for (int i = 0; i < Count; ++i) found[i] = read_at(address(pool_of(i)));
+      });
+    }
+
+    // Calls `visit(scores, the first one's pool)` in every thread.
     template <class Visit>
     HRX_DEVICE void for_each_batch(const Visit& visit) const {
       HRX_NO_UNROLL
-      for (int start = pools.first; start < pools.end; start += kBatch * kThreads) {
-        const int first = start + thread_index();
+      for (int start = pools.first; start < pools.end; start += kBatchPools) {
         float batch[kBatch];
-        with_float_reader(tensor.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
-          HRX_UNROLL
-          for (int i = 0; i < kBatch; ++i)
-            batch[i] = read(address(lesser(first + i * kThreads, pools.end - 1)));
-        });
-        if (start + kBatch * kThreads > pools.end) {
-          HRX_UNROLL
-          for (int i = 0; i < kBatch; ++i)
-            batch[i] = first + i * kThreads < pools.end ? batch[i] : -kInfinity;
-        }
-        visit(batch, first);
+        read(start, batch);
+        visit(batch, start + thread_index());
       }
     }
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
+    wait_for_previous_kernel();
     const Horizon& horizon = p.horizon;
     const QueryTile query = find_queries(horizon, group_index(), 1);
     if (query.tokens <= 0) return;
@@ -92,6 +104,7 @@ struct Select {
     u64 floor = pools.end - pools.first > room ? floor_by_groups(row, p.top_k, room, shared) : 0;
     int count;
     while ((count = gather(row, floor, shared)) > kCapacity) floor = exact_floor(row, p.top_k, room, shared);
+    rank_pools(row, count, shared);
     shared.ranks.sort_descending(count);
 
     HRX_NO_UNROLL
@@ -163,7 +176,7 @@ struct Select {
       HRX_UNROLL
       for (int wave = 0; wave < kWaves; ++wave)
         sum += shared.counters[wave_index()][wave * kWaveSize + lane_index()];
-      sum = count_over_wave({0, sum}).total;
+      sum = sum_over_lanes(sum).total;
       if (lane_index() == 0) shared.digit_totals[wave_index()] = sum;
       barrier();
 
@@ -176,25 +189,22 @@ struct Select {
     }
   }
 
-  // Lists the ranks from `floor` up, as far as there is room, and returns how many there are.
+  // Lists the pools whose ranks reach `floor`, as far as there is room, and returns how many there are.
   static HRX_DEVICE int gather(const Row& row, u64 floor, Shared& shared) {
-    const float least = Ranking::least_score(floor);
     int count = 0, turn = 0;
-    row.for_each_batch([&](const float (&scores)[kBatch], int first) HRX_INLINE_LAMBDA {
-      u32 chosen = 0;
-      HRX_UNROLL
-      for (int i = 0; i < kBatch; ++i) chosen |= u32{scores[i] >= least} << i;
-      // These are few, so they are read again: registers cannot be indexed.
-      const auto for_each_chosen = [&](const auto& visit) HRX_INLINE_LAMBDA {
-        for (u32 left = chosen; left; left &= left - 1) {
-          const u32 bit = left & -left;
-          visit(bit, row.rank(first + count_bits(bit - 1) * kThreads));
-        }
-      };
-      if (HRX_RARELY(static_cast<u32>(floor)))
-        for_each_chosen([&](u32 bit, u64 rank) HRX_INLINE_LAMBDA { chosen ^= rank < floor ? bit : 0; });
+    HRX_NO_UNROLL
+    for (int start = row.pools.first; start < row.pools.end; start += kBatchesTogether * kBatchPools) {
+      u32 chosen[kBatchesTogether] = {};
+      int own_count = 0;
+      HRX_NO_UNROLL
+      for (int batch = 0; batch < kBatchesTogether && start + batch * kBatchPools < row.pools.end; ++batch) {
+        const u32 bits = choose(row, start + batch * kBatchPools, floor);
+        own_count += count_bits(bits);
+        HRX_UNROLL
+        for (int i = 0; i < kBatchesTogether; ++i) chosen[i] = i == batch ? bits : chosen[i];
+      }
 
-      const WaveCount in_wave = count_over_wave({0, count_bits(chosen)});
+      const LaneSums<int> in_wave = sum_over_lanes(own_count);
       int (&wave_totals)[kWaves] = shared.wave_totals[turn ^= 1];
       if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
       barrier();
@@ -204,11 +214,53 @@ struct Select {
         place += wave < wave_index() ? wave_totals[wave] : 0;
         count += wave_totals[wave];
       }
-      if (count <= kCapacity)
-        for_each_chosen([&](u32, u64 rank) HRX_INLINE_LAMBDA { shared.ranks[place++] = rank; });
-    });
+      if (count > kCapacity) break;
+      HRX_UNROLL
+      for (int batch = 0; batch < kBatchesTogether; ++batch) {
+        for_each_pool(chosen[batch], start + batch * kBatchPools,
+                      [&](u32, int pool) HRX_INLINE_LAMBDA { shared.ranks[place++] = pool; });
+      }
+    }
     barrier();
     return count;
+  }
+
+  // A bit for each of this thread's pools in the batch from `start` whose rank reaches `floor`.
+  static HRX_DEVICE u32 choose(const Row& row, int start, u64 floor) {
+    const float least = Ranking::least_score(floor);
+    float scores[kBatch];
+    row.read(start, scores);
+    u32 chosen = 0;
+    HRX_UNROLL
+    for (int i = 0; i < kBatch; ++i) chosen |= u32{scores[i] >= least} << i;
+    if (HRX_RARELY(static_cast<u32>(floor))) {
+      for_each_pool(chosen, start,
+                    [&](u32 bit, int pool) HRX_INLINE_LAMBDA { chosen ^= row.rank(pool) < floor ? bit : 0; });
+    }
+    return chosen;
+  }
+
+  template <class Visit>
+  static HRX_DEVICE void for_each_pool(u32 bits, int start, const Visit& visit) {
+    HRX_NO_UNROLL
+    for (; bits; bits &= bits - 1) {
+      const u32 bit = bits & -bits;
+      visit(bit, start + thread_index() + count_bits(bit - 1) * kThreads);
+    }
+  }
+
+  // Turns the listed pools into their ranks. Their scores are read again, since registers cannot be indexed.
+  static HRX_DEVICE void rank_pools(const Row& row, int count, Shared& shared) {
+    constexpr int kOwn = kCapacity / kThreads;
+    const int first = thread_index() * kOwn;
+    if (first >= count) return;
+    int pools[kOwn];
+    float scores[kOwn];
+    HRX_UNROLL
+    for (int i = 0; i < kOwn; ++i) pools[i] = shared.ranks[lesser(first + i, count - 1)];
+    row.read_any(scores, [&](int i) HRX_INLINE_LAMBDA { return pools[i]; });
+    HRX_UNROLL
+    for (int i = 0; i < kOwn; ++i) shared.ranks[first + i] = row.ranking.rank(scores[i], pools[i]);
   }
 };
 

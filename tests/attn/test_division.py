@@ -282,6 +282,23 @@ def test_a_masks_summary_changes_no_bit(backend, rng, retune, keys, window, addi
     assert_same_bits(backend.attention(q, k, v, **options), summarised)
 
 
+@pytest.mark.parametrize("true_byte", [1, 2, 128])
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2)])
+def test_a_summary_from_wide_loads_misses_no_single_flag(backend, rng, retune, heads, true_byte):
+    q, k, v = random_qkv(rng, 150, 320, heads=heads, d=32)
+    mask = np.zeros((150, 320), bool)
+    mask[:, :128] = True
+    mask[[0, 63, 70, 127, 149], [5, 31, 48, 95, 96]] = False
+    mask[[0, 63, 70, 127, 149], [130, 175, 208, 255, 319]] = True
+    k[:, ~mask.any(0)] = np.nan
+    flags = (mask * np.uint8(true_byte)).view(bool)
+    assert launches(backend, "summarise", q, k, v, mask=flags) == 1
+    summarised = backend.attention(q, k, v, mask=flags)
+    assert np.isfinite(summarised).all()
+    retune(prepasses, "SUMMARY_BYTES", 0)
+    assert_same_bits(backend.attention(q, k, v, mask=mask), summarised)
+
+
 @pytest.mark.parametrize("layout", ["kv_lens", "cu_seqlens_k"])
 def test_sequences_of_other_lengths_do_not_share_a_masks_summary(backend, rng, layout):
     q, k, v = random_qkv(rng, 20, 150, heads=(4, 2), batch=2)

@@ -168,7 +168,7 @@ def flash_kernels(architecture, *prefixes):
 
 
 @each_architecture
-@pytest.mark.parametrize(("d", "share"), [(64, 0.7), (128, 0.79)])
+@pytest.mark.parametrize(("d", "share"), [(64, 0.73), (128, 0.8)])
 def test_prefill_keeps_the_matrix_unit_busy(architecture, d, share):
     for name, figures in flash_kernels(architecture, f"attention_prefill_d{d}_"):
         loop = figures.hot_loop
@@ -192,8 +192,8 @@ def test_prefill_keeps_the_matrix_unit_busy(architecture, d, share):
         ("prefill_d80", 0.71),
         ("prefill_d96", 0.74),
         ("prefill_d192", 0.68),
-        ("prefill_d256", 0.72),
-        ("mla", 0.62),
+        ("prefill_d256", 0.77),
+        ("mla", 0.65),
         *((f"backward_{side}_d{d}", 0.7) for side in ("queries", "keys") for d in (64, 128)),
         *((f"backward_{side}_d256", 0.58) for side in ("queries", "keys")),
     ],
@@ -209,7 +209,7 @@ def test_keys_come_in_wide_loads_that_span_the_products(architecture):
     for name, figures in flash_kernels(architecture, *prefixes):
         loop = figures.hot_loop
         loads = {instruction for instruction in loop.instructions if instruction.startswith("global_")}
-        block_scales = {"global_load_u16"} if "quantized" in name else set()
+        block_scales = {"global_load_b32"} if "quantized" in name else set()
         assert loads == {"global_load_b128"} | block_scales, name
         assert loop.wmmas_over_global_loads == loop.mix["wmma"] > 0, name
 

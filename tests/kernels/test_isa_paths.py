@@ -44,7 +44,9 @@ def test_every_path_is_found_and_costs_more_than_the_dense_one(kernels):
             assert paged.lds_cycles > dense.lds_cycles, name
             if one:  # every format is widened and stored
                 twin = kernels[name.replace("_quantized", "")].hot_loop
-                assert dense.issue_cycles > twin.issue_cycles + 100, name
+                assert dense.issue_cycles - dense.wmma_cycles > twin.issue_cycles - twin.wmma_cycles + 100, (
+                    name
+                )
                 assert dense.lds_cycles == loop.lds_cycles, name
 
 

@@ -35,6 +35,8 @@ def test_decode_reads_each_byte_once_for_all_heads_and_splits(rng, in_pages, d, 
     q, length = normal(rng, (1, 2, 16, d)), 150
     caches = [random_cache(rng, (1, 200, 2, d), storage)[0] for _ in "kv"]
     visible_bytes = 2 * caches[0][:, :length].nbytes
+    if storage in ("q8_0", "q4_0"):  # a block's scale is loaded with the two bytes after it
+        visible_bytes += 2 * (2 * length * 2 * d // 32)
     *caches, options = paged(rng, caches, [length], 16) if in_pages else (*caches, {"kv_lens": [length]})
     both = np.stack(caches)
     assert "attention_merge_splits" in hrx.explain(hrx.attention, q, *both, **options).kernels

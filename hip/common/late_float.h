@@ -3,7 +3,7 @@
 
 #include "common/elements.h"
 
-namespace hrx::delta {
+namespace hrx {
 
 // load_float() branches on the type and then waits, so two gates would take two trips to memory.
 class LateFloat {
@@ -38,4 +38,4 @@ class LateFloat {
   DType dtype_ = DType::float32;
 };
 
-}  // namespace hrx::delta
+}  // namespace hrx
