@@ -21,8 +21,7 @@ class ChunkScan {
   static constexpr int kStages = Config::stages;
   static constexpr int kStateWaves = kColumns / kTileSize;
   static constexpr int kTeamWaves = kStagingThreads / kWaveSize;
-  static_assert(kStages <= 2 && kStateWaves % kTeamWaves == 0 &&
-                Config::threads == (kStateWaves + kStages * kTeamWaves) * kWaveSize);
+  static_assert(kStages <= 2 && Config::threads == (kStateWaves + kStages * kTeamWaves) * kWaveSize);
 
  public:
   using Params = DeltaParams;
@@ -42,7 +41,7 @@ class ChunkScan {
     const ScanWork work = {sequence, tokens, ceil_div(tokens, kChunkTokens),
                            static_cast<int>(group / column_tiles % heads),
                            static_cast<int>(group % column_tiles * kColumns)};
-    if (wave_index() < kStateWaves) {
+    if (agreed(wave_index()) < kStateWaves) {
       carry_state(p, work, shared);
     } else if constexpr (Config::per_channel) {
       with_format(

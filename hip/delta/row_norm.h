@@ -44,8 +44,8 @@ struct RowLength {
 
 // `Lanes` adjacent lanes share a row; `run_of(piece)` gives this lane's run of each of `pieces` pieces.
 template <int Lanes, class RunOf>
-HRX_DEVICE RowLength measure_row(int pieces, const RunOf& run_of) {
-  float peak = 0, squares = 0;
+HRX_DEVICE RowLength measure_row(int pieces, const RunOf& run_of, float least_peak = 0) {
+  float peak = least_peak, squares = 0;
   for (int piece = 0; piece < pieces; ++piece) {
     const Run run = run_of(piece);
     HRX_UNROLL

@@ -5,7 +5,7 @@
 // a wave that did both would wait for all of its state before it could normalise q and k.
 #pragma once
 
-#include "delta/late_float.h"
+#include "common/late_float.h"
 #include "delta/recurrent_state.h"
 #include "delta/row_norm.h"
 #include "delta/sequences.h"

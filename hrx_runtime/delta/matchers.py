@@ -11,7 +11,7 @@ from ..dispatch.plan import FieldValue, Plan
 from ..dispatch.registry import MAX_EXTENT, Matcher
 from ..dispatch.strides import NESTED
 from ..dispatch.switches import turned_off
-from ..dispatch.targets import HOPPER
+from ..dispatch.targets import HOPPER, Instance
 from .norm import NormRequest, launch_norm
 from .request import DeltaRequest
 from .step import launch_server_step, match_step, server_step_name, step_fault
@@ -110,12 +110,24 @@ def _launch(request: DeltaRequest, plan: Plan, recurrent_name: str, chunked_widt
 
 def _launch_chunked(request: DeltaRequest, plan: Plan, width: int, fields: dict[str, FieldValue]) -> None:
     shape = "kda_d128" if request.per_channel_decay else f"d{width}"
-    solve, scan = plan.instance(f"delta_solve_{shape}"), plan.instance(f"delta_scan_{shape}")
-    if plan.target.architecture == HOPPER and shape == "d128" and request.k.dtype != "float32":
-        scan = scan if turned_off(HOPPER_SCAN) else plan.instance(HOPPER_SCAN)
+    solve, scan = plan.instance(f"delta_solve_{shape}"), _choose_scan(request, plan, shape)
     slots = request.sequences.tile_slots(solve.constants["tokens"])
     records = plan.temporary("records", "uint8", (slots, request.v_heads, solve.constants["record_bytes"]))
     solves = slots * (request.v_heads if request.per_channel_decay else request.k_heads)
     plan.launch(solve, solves, "DeltaParams", **fields, records=records)
-    scans = request.sequences.count * request.v_heads * ceil_div(request.dv, scan.constants["columns"])
-    plan.launch(scan, scans, "DeltaParams", **fields, records=records)
+    plan.launch(scan, _scan_groups(request, scan), "DeltaParams", **fields, records=records)
+
+
+def _choose_scan(request: DeltaRequest, plan: Plan, shape: str) -> Instance:
+    whole = plan.instance(f"delta_scan_{shape}")
+    if shape != "d128" or request.k.dtype == "float32":
+        return whole
+    if plan.target.architecture == HOPPER and not turned_off(HOPPER_SCAN):
+        return plan.instance(HOPPER_SCAN)
+    split = plan.instance("delta_scan_split_d128")
+    all_at_once = _scan_groups(request, split) <= plan.target.compute_units
+    return split if all_at_once and not turned_off(split.name) else whole
+
+
+def _scan_groups(request: DeltaRequest, scan: Instance) -> int:
+    return request.sequences.count * request.v_heads * ceil_div(request.dv, scan.constants["columns"])

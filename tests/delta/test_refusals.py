@@ -11,7 +11,7 @@ from hrx_runtime.delta.api import GATED_DELTA_RULE
 from hrx_runtime.dispatch.operand import Operand, packed_stride_bytes
 from hrx_runtime.dispatch.targets import target_for
 
-PREFILL = ["delta_solve_d128", "delta_scan_d128"]
+PREFILL = ["delta_solve_d128", "delta_scan_split_d128"]
 
 
 def zeros(*shape, dtype=FLOAT32):
@@ -102,7 +102,8 @@ def plan_for(architecture, batch=1, tokens=1, v_heads=1, dk=128, dtype="float16"
         ("sm_90", {"tokens": 16}, "delta_scan_hopper_d128"),
         ("sm_90", {"tokens": 16, "dtype": "float32"}, "delta_scan_d128"),
         ("sm_90", {"tokens": 16, "dk": 64}, "delta_scan_d64"),
-        ("sm_100", {"tokens": 16}, "delta_scan_d128"),
+        ("sm_100", {"tokens": 16, "v_heads": 33}, "delta_scan_split_d128"),
+        ("sm_100", {"tokens": 16, "v_heads": 34}, "delta_scan_d128"),
         ("sm_90", {"batch": 3, "v_heads": 21}, "delta_step_d128_split_float16"),
         ("sm_90", {"batch": 2, "v_heads": 32}, "delta_step_d128_float16"),
         ("sm_90", {"batch": 640, "v_heads": 48}, "delta_step_d128_float16"),

@@ -18,6 +18,7 @@ from delta_support import (
 from support import FLOAT16, assert_same_bits, each_16_bit_type, needs_gpu, normal
 
 import hrx_runtime as hrx
+from hrx_runtime.delta.api import GATED_DELTA_RULE
 from hrx_runtime.delta.reference import gated_delta_rule_reference
 
 BOUNDARIES = np.cumsum([0, 1, 0, 70, 15, 16, 0, 32, 3, 33, 0])
@@ -46,6 +47,23 @@ def test_neighbours_in_the_batch_change_no_bit(backend, rng, tokens, width):
     packed = [x.reshape(1, -1, *x.shape[2:]) for x in inputs]
     out, state = delta_rule(backend, packed, cu_seqlens=np.arange(4) * tokens)
     assert_same_bits((out[:, tokens : 2 * tokens], state[1:2]), alone)
+
+
+@each_16_bit_type
+def test_the_split_scan_gives_the_bits_of_the_whole_one(backend, rng, monkeypatch, dtype):
+    inputs = random_inputs(rng, 110, dk=128, dv=88, dtype=dtype)
+    inputs[1][:, 32:64] += 3 * inputs[1][:, :1]  # a precise chunk
+    inputs[2][:, 70] *= 1e4  # and a steep one
+    inputs[3][:, 71] = -30
+    inputs[2][:, 71:] /= 100
+    results = []
+    for disabled, scan in (("*hopper*", "delta_scan_split_d128"), ("*hopper* *split*", "delta_scan_d128")):
+        monkeypatch.setenv("HRX_DISABLE", disabled)
+        GATED_DELTA_RULE.dispatcher.forget_plans()
+        assert backend.explain(hrx.gated_delta_rule, *inputs).kernels[-1] == scan
+        results.append(assert_accurate(backend, inputs))
+    GATED_DELTA_RULE.dispatcher.forget_plans()
+    assert_same_bits(*results)
 
 
 def test_split_and_whole_heads_give_the_same_bits(backend, rng):

@@ -52,7 +52,12 @@ def test_each_new_decision_is_logged_once(rng, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("disabled", "scan"), [("", "delta_scan_hopper_d128"), ("*hopper*", "delta_scan_d128")]
+    ("disabled", "scan"),
+    [
+        ("", "delta_scan_hopper_d128"),
+        ("*hopper*", "delta_scan_split_d128"),
+        ("*hopper* *split*", "delta_scan_d128"),
+    ],
 )
 def test_without_hoppers_scan_prefill_takes_the_shared_one(rng, monkeypatch, disabled, scan):
     monkeypatch.setattr("hrx_runtime.dispatch.registry.target_of", lambda _: target_for(HOPPER))

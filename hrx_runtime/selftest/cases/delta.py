@@ -45,6 +45,12 @@ def _rule(dtype: str, d: int, tokens: int | None, source: Source) -> Problem:
     return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, dtype)
 
 
+def _wide_prefill(source: Source) -> Problem:
+    """As `_wide_step`, for the scan."""
+    arguments = rule_inputs(source, "bfloat16", (2, 45, source.size(7, 24), 128), 1)
+    return _problem(api.gated_delta_rule, reference.gated_delta_rule_reference, arguments, "bfloat16")
+
+
 def _rule_by_channel(source: Source) -> Problem:
     arguments = rule_inputs(source, "bfloat16", (2, source.size(45, 333), source.size(1, 4), 128), 1)
     arguments["g"] = -(source.rng.random(arguments["v"].shape, np.float32) ** 4)
@@ -100,6 +106,7 @@ def _norm(
 CASES: dict[str, Case] = {
     "delta prefill d64 float16": partial(_rule, "float16", 64, None),
     "delta prefill d128 bfloat16": partial(_rule, "bfloat16", 128, None),
+    "delta prefill with many heads": _wide_prefill,
     "delta decode d64 float16": partial(_rule, "float16", 64, 7),
     "delta decode d128 bfloat16": partial(_rule, "bfloat16", 128, 7),
     "delta decode with its norm": _normed_rule,
