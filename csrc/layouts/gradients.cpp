@@ -18,6 +18,7 @@ HRX_DECLARE_LAYOUT(DeltaBackwardParams, HRX_FORWARD(DeltaParams), HRX_MEMBER(gra
                    HRX_MEMBER(grad_k), HRX_MEMBER(grad_v), HRX_MEMBER(grad_g), HRX_MEMBER(grad_initial_state),
                    HRX_MEMBER(grad_final_state), HRX_MEMBER(grad_beta), HRX_MEMBER(solved),
                    HRX_MEMBER(checkpoints), HRX_MEMBER(query_terms), HRX_MEMBER(key_terms),
-                   HRX_MEMBER(decay_terms), HRX_MEMBER(first_direction), HRX_MEMBER(directions));
+                   HRX_MEMBER(decay_terms), HRX_MEMBER(key_records), HRX_MEMBER(first_direction),
+                   HRX_MEMBER(directions));
 
 }  // namespace hrx::gradients

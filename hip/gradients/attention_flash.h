@@ -67,6 +67,7 @@ class FlashBackward {
     load_held(p, side, shared.held, held);
 
     const bool biased = pinned_uniform(!scores_stay_unscaled(p.forward));
+    const bool makes_slopes = agreed(Shape::first_product()) == kSlope;
     const float rate = biased ? 1 : p.forward.scale * kLog2E;
     Sums sums[Side::kSums] = {};
     for_each_tile(p, side, shared, [&](const auto& tile, const Stage& stage) HRX_INLINE_LAMBDA {
@@ -76,7 +77,7 @@ class FlashBackward {
         products[part] = side.starts(part, stage.rows);
         add_dots(products[part], held[part], stage.by_row(Shape::first_product() + part));
       }
-      if constexpr (Shape::kTeamWaves > 1) exchange(products, shared.loop.exchange.value);
+      if constexpr (Shape::kTeamWaves > 1) exchange(products, makes_slopes, shared.loop.exchange.value);
       Scores &weights = products[kScore], &slopes = products[kSlope];
       if (HRX_RARELY(biased)) {
         HRX_SIDE_PATH("scale and bias");
@@ -88,7 +89,7 @@ class FlashBackward {
       HRX_UNROLL
       for (int sum = 0; sum < Side::kSums; ++sum) {
         const int product = Side::weighted_by(sum);
-        if (product == kSlope)
+        if (Side::kSumsSlopeTile && Shape::kProductWaves > 1 ? makes_slopes : product == kSlope)
           each_pair(weights, slopes, [](float& x, float by) HRX_INLINE_LAMBDA { x *= by; });
         add_weighted(sums[sum], weights, stage.weighted_by(product));
       }
@@ -130,14 +131,14 @@ class FlashBackward {
     int stage = 0;
     do {
       const auto next = side.next(p, shared.lasting);
-      const int next_stage = (stage ^ 1) % kStages;
+      const int next_stage = (stage ^ 1) & (kStages - 1);
       Stage& filling = shared.loop.stages[next_stage];
       if (next.live) {
         score_copy.template start<Padding::finite>(filling.for_scores, side.passing_rows(p, kScore, next),
                                                    live_chunks(p, kScore));
         slope_copy.template start<Padding::finite>(filling.for_slopes, side.passing_rows(p, kSlope, next),
                                                    live_chunks(p, kSlope));
-        side.start_terms(p, next);
+        side.start_terms(p, next, filling.rows);
       }
       if (current.live) body(current, shared.loop.stages[stage]);
       if (kStages == 1) barrier();
@@ -170,33 +171,48 @@ class FlashBackward {
     add_product<Element, Shape::kKeyTiles>(sums, narrowed<Element>(weights), columns);
   }
 
-  // From a wave's part of one product to the whole of both, with the same bits in all of the team.
-  static HRX_DEVICE void exchange(Scores (&products)[kProducts], Exchange& parts) {
-    static_assert(Shape::kWaveProducts == 1);
+  // From a wave's part of one product to the whole of those that it needs, with the same bits in all of the
+  // team.
+  static HRX_DEVICE void exchange(Scores (&products)[kProducts], bool makes_slopes, Exchange& parts) {
+    static_assert(Shape::kWaveProducts == 1 && Shape::kChannelWaves <= 2, "two terms add in either order");
+    constexpr bool kAllNeedSlopes = !Side::kSumsSlopeTile;
     const auto word = [](Scores& tile, int chunk, int index) HRX_INLINE_LAMBDA -> float& {
       return tile[chunk / 2 / Shape::kKeyTiles][chunk / 2 % Shape::kKeyTiles].value[chunk % 2 * 4 + index];
     };
-    HRX_UNROLL
-    for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
-      Chunk part;
-      HRX_UNROLL
-      for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(word(products[0], chunk, i));
-      store_whole(parts[wave_index()][chunk][lane_index()], part);
-    }
-    barrier();
-    HRX_UNROLL
-    for (int member = 0; member < Shape::kTeamWaves; ++member) {
+    const auto take = [&](Scores& sums, int wave, bool adds) HRX_INLINE_LAMBDA {
       HRX_UNROLL
       for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
-        const Chunk part =
-            load_whole(parts[wave_index() - Shape::team_member() + member][chunk][lane_index()]);
+        const Chunk part = load_whole(parts[wave][chunk][lane_index()]);
         HRX_UNROLL
         for (int i = 0; i < 4; ++i) {
-          float& sum = word(products[member / Shape::kChannelWaves], chunk, i);
-          sum = member % Shape::kChannelWaves ? sum + bit_cast<float>(part.word[i])
-                                              : bit_cast<float>(part.word[i]);
+          float& sum = word(sums, chunk, i);
+          sum = adds ? sum + bit_cast<float>(part.word[i]) : bit_cast<float>(part.word[i]);
         }
       }
+    };
+    const auto take_whole = [&](int product) HRX_INLINE_LAMBDA {
+      const int first_wave = wave_index() - Shape::team_member() + product * Shape::kChannelWaves;
+      HRX_UNROLL
+      for (int part = 0; part < Shape::kChannelWaves; ++part)
+        take(products[product], first_wave + part, part > 0);
+    };
+    if (kAllNeedSlopes || Shape::kChannelWaves > 1 || !makes_slopes) {
+      HRX_UNROLL
+      for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+        Chunk part;
+        HRX_UNROLL
+        for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(word(products[0], chunk, i));
+        store_whole(parts[wave_index()][chunk][lane_index()], part);
+      }
+    }
+    barrier();
+    if constexpr (kAllNeedSlopes) {
+      take_whole(kScore);
+      take_whole(kSlope);
+    } else {
+      if constexpr (Shape::kChannelWaves > 1) take(products[0], wave_index() ^ 1, true);
+      products[kSlope] = products[0];
+      if (makes_slopes) take_whole(kScore);
     }
   }
 };

@@ -16,6 +16,7 @@ class KeySide {
   using Scores = typename Shape::Scores;
   using Rows = typename Shape::Rows;
   static constexpr int kTerms = sizeof(RowTerms) / sizeof(float);
+  static constexpr int kOwnTerms = (kTerms * Shape::kSteps + Shape::kThreads - 1) / Shape::kThreads;
   enum { kLse = kProducts, kLog2Total };  // among those
 
  public:
@@ -40,7 +41,7 @@ class KeySide {
   HRX_DEVICE bool idle() const { return work_.keys <= 0; }
 
   HRX_DEVICE void begin(const Params& p) {
-    const int first_key = work_.first_key + Shape::first_row();
+    const int first_key = work_.first_key + agreed(Shape::first_row());
     rows_left_ = work_.readers(p.forward, work_.first_key, work_.first_key + Shape::kRows - 1);
     see_all_keys_ = p.forward.mask.data
                         ? KeyRange{}
@@ -65,14 +66,14 @@ class KeySide {
                        true};
     };
   }
-  HRX_DEVICE void start_terms(const Params& p, const Tile& tile) {
+  HRX_DEVICE void start_terms(const Params& p, const Tile& tile, Staged& staged) {
     const RowTerms& terms = terms_of(p, work_.sequence, query(p, tile, thread_index() % Shape::kSteps));
-    arriving_ = load_whole(reinterpret_cast<const float*>(&terms)[thread_index() / Shape::kSteps % kTerms]);
+    each_term(staged, [&](int own, float& place, int term) HRX_INLINE_LAMBDA {
+      arriving_[own].start(place, reinterpret_cast<const float*>(&terms)[term]);
+    });
   }
   HRX_DEVICE void finish_terms(Staged& staged) const {
-    static_assert(Shape::kThreads >= kTerms * Shape::kSteps);
-    if (thread_index() < kTerms * Shape::kSteps)
-      store_whole((&staged.terms[0][0])[thread_index()], arriving_);
+    each_term(staged, [&](int own, float& place, int) HRX_INLINE_LAMBDA { arriving_[own].finish(place); });
   }
 
   HRX_DEVICE Scores starts(int part, const Staged& staged) const {
@@ -130,6 +131,16 @@ class KeySide {
   }
 
  private:
+  // Those that this thread stages.
+  template <class Body>
+  static HRX_DEVICE void each_term(Staged& staged, const Body& body) {
+    HRX_UNROLL
+    for (int own = 0; own < kOwnTerms; ++own) {
+      const u32 place = thread_index() + own * Shape::kThreads;
+      if (place < kTerms * Shape::kSteps) body(own, (&staged.terms[0][0])[place], place / Shape::kSteps);
+    }
+  }
+
   HRX_DEVICE QueryRow query(const Params& p, const Tile& tile, int column) const {
     return work_.row(p.forward, lesser(tile.first_row + column, rows_left_.end - 1));
   }
@@ -201,7 +212,7 @@ class KeySide {
 
   const KeyWork work_;
   KeyRange rows_left_, see_all_keys_;
-  float arriving_;
+  LateCopy<float> arriving_[kOwnTerms];
   Rows seen_ = {};  // 1 where one of this lane's queries saw the key
   bool all_seen_ = false;
 };

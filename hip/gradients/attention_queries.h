@@ -30,8 +30,9 @@ class QuerySide {
   HRX_DEVICE bool idle() const { return work_.rows <= 0; }
 
   HRX_DEVICE void begin(const Params& p) {
-    const int first_token = work_.row(p.forward, Shape::first_row()).token;
-    const int last_token = work_.row(p.forward, Shape::first_row() + Shape::kWaveRows - 1).token;
+    const int first_row = agreed(Shape::first_row());
+    const int first_token = work_.row(p.forward, first_row).token;
+    const int last_token = work_.row(p.forward, first_row + Shape::kWaveRows - 1).token;
     all_rows_see_ = work_.seen_by_all(p.forward, first_token, last_token);
     all_rows_see_.end = wave_uniform(all_rows_see_.end);
     HRX_UNROLL
@@ -57,13 +58,14 @@ class QuerySide {
     const Tensor<4>& cache = key_operand(p, product);
     const i64 token_stride_bytes = cache.stride_bytes[kToken];
     const char* first =
-        locate(cache, work_.sequence.batch, work_.sequence.kv_start + tile.first_slot, work_.kv_head);
-    return [=, live = tile.live](int row, int ahead) HRX_INLINE_LAMBDA {
+        locate(cache, static_cast<u32>(work_.sequence.batch),
+               static_cast<u32>(work_.sequence.kv_start + tile.first_slot), static_cast<u32>(work_.kv_head));
+    return [=, live = tile.live](u32 row, int ahead) HRX_INLINE_LAMBDA {
       return SourceRow{first + row * token_stride_bytes + ahead * token_stride_bytes,
                        (live >> ahead >> row & 1) != 0};
     };
   }
-  HRX_DEVICE void start_terms(const Params&, const Tile&) {}
+  HRX_DEVICE void start_terms(const Params&, const Tile&, Staged&) {}
   HRX_DEVICE void finish_terms(Staged&) const {}
 
   HRX_DEVICE Scores starts(int part, const Staged&) const {

@@ -70,12 +70,12 @@ HRX_DEVICE float finish_query_row(const AttentionBackwardParams& p, const Sequen
   return keys_total == 0 ? 0 : p.forward.scale / total;
 }
 
-// Finds delta, and takes the gradient back through the gate and V's scale. Half a wave takes one row.
+// Finds delta, and takes the gradient back through the gate and V's scale. Eight lanes take one row.
 template <class Config>
 struct AttentionRows {
   using Params = AttentionBackwardParams;
   using Shared = NoShared;
-  static constexpr int kThreads = Config::threads, kLanes = 16;
+  static constexpr int kThreads = Config::threads, kLanes = Config::row_lanes;
 
   static HRX_DEVICE void run(const Params& p, Shared&) {
     const AttentionParams& forward = p.forward;

@@ -1,5 +1,5 @@
-// What the kernels of the delta rule's backward share: the algebra, and the spans that they cut a sequence
-// into.
+// What the kernels of the delta rule's float32 backward share: the algebra, and the spans that they cut a
+// sequence into.
 //
 // With the decay D, the scaled query q and the output's gradient do, a token takes the state S forwards and
 // its gradient G backwards:

@@ -45,7 +45,8 @@ struct DeltaBackwardParams {
   Tensor<4> solved[kDirections];       // r and du: [batch, token, value head, value channel]
   Tensor<4> checkpoints[kDirections];  // S and G: [span slot, value head, key channel, value channel]
   Tensor<4> query_terms, key_terms, decay_terms;  // [batch, token, value head, key channel]
-  int first_direction, directions;                // of one launch of the scan
+  Tensor<3> key_records;  // for delta_chunk.h, beside `forward.records`: [chunk slot, key head, byte]
+  int first_direction, directions;  // of one launch of the scan
 };
 
 }  // namespace hrx::gradients

@@ -10,7 +10,6 @@ from ..attn.kernels import MATRIX_TYPES
 from ..attn.launches import attend
 from ..attn.request import AttentionRequest
 from ..attn.validation import validate_attention
-from ..delta.norm import ROW_LANES
 from ..dispatch import validation as check
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import RUN_ELEMENTS, Plan
@@ -95,7 +94,8 @@ def _match(
     own = _own_fields(request, plan, access)
     fields = of_forward(call.fields) | own
     rows = plan.instance("attention_backward_rows")
-    plan.launch(rows, ceil_div(request.lse.size * ROW_LANES, rows.threads), LAYOUT, **fields)
+    row_threads = request.lse.size * rows.constants["row_lanes"]
+    plan.launch(rows, ceil_div(row_threads, rows.threads), LAYOUT, **fields)
 
     def launch_queries(plan: Plan, kernel: Instance, items: int, divided: Fields) -> None:
         plan.launch(kernel, items, LAYOUT, **of_forward(divided), **own)

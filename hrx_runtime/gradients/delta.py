@@ -1,8 +1,12 @@
-"""Validation and matcher of `gated_delta_rule_backward`. hip/gradients/delta_spans.h has the maths."""
+"""Validation and matchers of `gated_delta_rule_backward`.
+
+hip/gradients/delta_spans.h and delta_chunk.h have the maths.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..delta.matchers import MATCHERS
 from ..delta.norm import ROW_LANES, Formula, NormRequest, launch_norm
 from ..delta.request import DeltaRequest, validate_delta
 from ..dispatch import validation as check
@@ -49,7 +53,60 @@ def _validate(
     return DeltaBackward(forward, grad_out, grad_final_state, declare_gradients(plan, operands, *names))
 
 
-def _match(request: DeltaBackward, plan: Plan) -> str | None:
+def _match_matrix(request: DeltaBackward, plan: Plan) -> str | None:
+    forward, sequences = request.forward, request.forward.sequences
+    solve, scan, tokens = (
+        plan.instance(f"delta_backward_chunk_{name}") for name in ("solve", "scan", "tokens")
+    )
+    if reason := _matrix_fault(forward, solve.constants["width"]):
+        return reason
+    written = {name: plan.write(request.gradients[f"grad_{name}"]) for name in "qkv"}
+    fields = _fields(request, plan, {"q": forward.q, "k": forward.k}, written)
+    if forward.output_norm:
+        out = plan.temporary("unnormalised", "float32", forward.v.shape)
+        _repeat_forward(forward, plan, out)
+        fields |= _through_output_norm(request, plan, forward.output_norm, out)
+    slots = sequences.tile_slots(solve.constants["tokens"])
+    for name, heads, size in (
+        ("forward.records", forward.v_heads, "record_bytes"),
+        ("key_records", forward.k_heads, "key_record_bytes"),
+    ):
+        fields[name] = plan.temporary("records", "uint8", (slots, heads, solve.constants[size]))
+    sweeps = len(DIRECTIONS) * sequences.count * forward.v_heads
+    plan.launch(solve, slots * forward.v_heads, LAYOUT, **fields)
+    plan.launch(scan, sweeps * ceil_div(forward.dv, scan.constants["columns"]), LAYOUT, **fields)
+    plan.launch(tokens, slots * forward.k_heads, LAYOUT, **fields)
+    return None
+
+
+def _matrix_fault(forward: DeltaRequest, width: int) -> str | None:
+    # Only then does plain autograd round more than float16 operands do.
+    if not forward.l2norm or {forward.q.dtype, forward.k.dtype} != {"bfloat16"}:
+        return "takes bfloat16 q and k with l2norm"
+    if forward.per_channel_decay:
+        return "takes one decay for each head, not one for each channel"
+    if max(forward.dk, forward.dv) > width:
+        return f"takes head sizes up to {width}, not dk={forward.dk}, dv={forward.dv}"
+    return None if forward.v.size and forward.sequences.count else "takes at least one token"
+
+
+def _repeat_forward(forward: DeltaRequest, plan: Plan, out: Operand) -> None:
+    with plan.scratch():
+        final_state = plan.temporary("final_state", "float32", forward.sequences.final_state.shape)
+        sequences = replace(forward.sequences, final_state=final_state)
+        unnormalised = replace(forward, out=out, output_norm=None, sequences=sequences)
+        if MATCHERS["delta_prefill"](unnormalised, plan):
+            MATCHERS["delta_decode"](unnormalised, plan)
+
+
+def _through_output_norm(request: DeltaBackward, plan: Plan, norm: Formula, out: Operand) -> Fields:
+    """Replaces the unnormalised output by its gradient."""
+    of_norm = request.gradients["grad_norm_gate"], request.gradients.get("grad_norm_weight")
+    launch_norm_backward(NormBackward(out, norm, request.grad_out, out, *of_norm), plan)
+    return {"grad_out": out}
+
+
+def _match_general(request: DeltaBackward, plan: Plan) -> str | None:
     forward, gradients = request.forward, request.gradients
     if forward.dk > KEY_WIDTHS[-1]:
         return f"takes key widths up to {KEY_WIDTHS[-1]}, not dk={forward.dk}"
@@ -65,7 +122,11 @@ def _match(request: DeltaBackward, plan: Plan) -> str | None:
     for name, temporary in normalised.items():
         launch_norm(NormRequest(inputs[name], temporary, l2_norm), plan)
 
-    fields = _fields(request, plan, inputs | normalised, written | normalised, slots)
+    fields = _fields(request, plan, inputs | normalised, written | normalised)
+    states = (slots, forward.v_heads, forward.dk, _in_whole_runs(forward.dv))
+    for direction in DIRECTIONS:
+        fields[f"solved[{direction}]"] = plan.temporary("solved", "float32", forward.v.shape)
+        fields[f"checkpoints[{direction}]"] = plan.temporary("checkpoints", "float32", states)
     fields |= _scan(request, plan, scan, fields)
     _finish(forward, plan, fields, slots)
     for name, gradient in normalised.items():
@@ -74,11 +135,7 @@ def _match(request: DeltaBackward, plan: Plan) -> str | None:
 
 
 def _fields(
-    request: DeltaBackward,
-    plan: Plan,
-    keyed: Mapping[str, Operand],
-    written: Mapping[str, Operand],
-    slots: int,
+    request: DeltaBackward, plan: Plan, keyed: Mapping[str, Operand], written: Mapping[str, Operand]
 ) -> Fields:
     forward, gradients = request.forward, request.gradients
 
@@ -91,9 +148,10 @@ def _fields(
         "final_state": None,
         "g": by_channel(plan.read(forward.g)),
         "scale": forward.scale,
+        "root_eps": forward.root_eps,
         "tiled_heads": forward.tiled_heads,
     }
-    fields = of_forward(inputs) | {
+    return of_forward(inputs) | {
         **{f"grad_{name}": gradient for name, gradient in written.items()},
         "grad_out": plan.read(request.grad_out),
         "grad_final_state": plan.read_optional(request.grad_final_state),
@@ -101,26 +159,20 @@ def _fields(
         "grad_beta": gradients["grad_beta"],
         "grad_initial_state": gradients.get("grad_initial_state"),
     }
-    states = (slots, forward.v_heads, forward.dk, _in_whole_runs(forward.dv))
-    for direction in DIRECTIONS:
-        fields[f"solved[{direction}]"] = plan.temporary("solved", "float32", forward.v.shape)
-        fields[f"checkpoints[{direction}]"] = plan.temporary("checkpoints", "float32", states)
-    return fields
 
 
 def _scan(request: DeltaBackward, plan: Plan, scan: Instance, fields: Fields) -> Fields:
     """Both directions run at once, unless the output norm lies between them. Returns what that changes."""
-    forward, gradients = request.forward, request.gradients
+    forward = request.forward
     groups = forward.sequences.count * forward.v_heads * ceil_div(forward.dv, scan.constants["columns"])
     if not forward.output_norm:
         plan.launch(scan, len(DIRECTIONS) * groups, LAYOUT, **fields, directions=len(DIRECTIONS))
         return {}
-    out = plan.temporary("unnormalised", "float32", forward.v.shape)  # and then its gradient
+    out = plan.temporary("unnormalised", "float32", forward.v.shape)
     plan.launch(scan, groups, LAYOUT, **fields, **of_forward({"out": out}), directions=1)
-    of_norm = gradients["grad_norm_gate"], gradients.get("grad_norm_weight")
-    launch_norm_backward(NormBackward(out, forward.output_norm, request.grad_out, out, *of_norm), plan)
-    plan.launch(scan, groups, LAYOUT, **fields | {"grad_out": out}, first_direction=BACKWARDS, directions=1)
-    return {"grad_out": out}
+    changed = _through_output_norm(request, plan, forward.output_norm, out)
+    plan.launch(scan, groups, LAYOUT, **fields | changed, first_direction=BACKWARDS, directions=1)
+    return changed
 
 
 def _finish(forward: DeltaRequest, plan: Plan, fields: Fields, slots: int) -> None:
@@ -153,5 +205,5 @@ GATED_DELTA_RULE_BACKWARD = Operation(
         *map(Parameter, ("norm_gate", "norm_weight", "grad_q", "grad_k", "grad_v")),
     ),
     _validate,
-    {"delta_backward": _match},
+    {"delta_backward_chunks": _match_matrix, "delta_backward": _match_general},
 )

@@ -27,6 +27,13 @@ def attention_gradients(
     return (grad_dots @ k).transpose(0, 2, 1, 3), grad_k, grad_v
 
 
+def l2_norm_gradient(grad_out: Floats, x: NDArray[Any], eps: float = 1e-6) -> Floats:
+    length = np.sqrt(np.square(x.astype(np.float64)).sum(-1, keepdims=True) + eps)
+    unit = x.astype(np.float64) / length
+    gradient: Floats = (grad_out - unit * (grad_out * unit).sum(-1, keepdims=True)) / length
+    return gradient
+
+
 def delta_rule_gradients(grad_out: NDArray[Any], *inputs: NDArray[Any]) -> tuple[Floats, ...]:
     """Of q, k, v, g, beta and the initial state, with a key head and one decay for each value head."""
     q, k, v, g, beta, state = (x.astype(np.float64) for x in inputs)

@@ -7,7 +7,16 @@ from cache_layouts import offsets
 from gradient_support import assert_accurate_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, each_type, normal, restrided
+from support import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    assert_same_bits,
+    each_16_bit_type,
+    each_type,
+    normal,
+    restrided,
+)
 
 import hrx_runtime as hrx
 
@@ -73,17 +82,102 @@ def test_many_spans_and_a_decay_that_forgets_everything(backend, rng, by_channel
     assert not grad_g[:, [40, 512]].any()
 
 
-def test_a_sequence_of_the_rule_has_its_own_bits(backend, rng):
-    lengths = [5, 0, 150, 130]
-    grad_out, arguments = rule_inputs(rng, 1, sum(lengths), dtype=BFLOAT16)
+@each_16_bit_type
+def test_a_sequence_of_the_rule_has_its_own_bits(backend, rng, dtype):
+    lengths = [5, 0, 150, 130, 3]
+    grad_out, arguments = rule_inputs(rng, 1, sum(lengths), dtype=dtype)
     arrays = {"grad_out": grad_out, **arguments, "norm_gate": normal(rng, grad_out.shape)}
     arrays["v"][:, :5] = np.nan
     together = backend.run(hrx.gated_delta_rule_backward, **arrays, l2norm=True, cu_seqlens=offsets(lengths))
-    for own in (np.s_[:, 5:155], np.s_[:, 155:]):
+    for own in (np.s_[:, 5:155], np.s_[:, 155:285], np.s_[:, 285:]):
         alone = backend.run(
             hrx.gated_delta_rule_backward, l2norm=True, **{n: x[own] for n, x in arrays.items()}
         )
         assert_same_bits(tuple(x[own] for x in together), alone)
+
+
+def chunk_inputs(rng, batch, tokens, heads=(1, 2), dk=128, dv=72, rate=0.05):
+    grad_out, arguments = rule_inputs(rng, batch, tokens, heads, dk, dv, BFLOAT16, rate=rate)
+    return grad_out, arguments | {"l2norm": True}
+
+
+def test_what_the_matrix_units_take(rng):
+    def explain(**changes):
+        return hrx.explain(hrx.gated_delta_rule_backward, grad_out, **arguments | changes)
+
+    grad_out, arguments = chunk_inputs(rng, 1, 40, dv=128)
+    assert all("chunk" in name for name in explain().kernels)
+    wide = np.ones((1, 40, 1, 136), BFLOAT16)
+    for reason, changes in (
+        ("with l2norm", {"l2norm": False}),
+        ("takes bfloat16", {"k": arguments["k"].astype(FLOAT16)}),
+        ("one decay for each head", {"g": np.zeros((1, 40, 2, 128), FLOAT32)}),
+        ("head sizes up to 128", {"q": wide, "k": wide}),
+    ):
+        plan = explain(**changes)
+        assert "delta_backward_rows" in plan.kernels
+        assert reason in repr(plan)
+
+
+@settings(max_examples=25)
+@given(seed=st.integers(0, 2**32 - 1))
+def test_the_matrix_units_in_any_combination(backend, seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    (dk, dv), heads = pick((128, 128), (16, 24), (96, 67), (5, 3)), pick((1, 1), (1, 3), (2, 4))
+    lengths = rng.permutation([pick(7, 32, 33, 100), 0, 1])
+    packing = pick({}, {"cu_seqlens": offsets(lengths)})
+    shape, sequences = ((1, lengths.sum()), 3) if packing else ((2, lengths.max()), 2)
+    grad_out, arguments = chunk_inputs(rng, *shape, heads, dk, dv, pick(0.002, 0.05, 3))
+    state, grad_state = normal(rng, (2, sequences, heads[1], dk, dv), FLOAT32)
+    options = {
+        "scale": -0.3,
+        "initial_state": state,
+        "head_map": "tiled",
+        "eps": 2.0,
+        "norm_gate": normal(rng, grad_out.shape, BFLOAT16),
+    }
+    arguments |= {name: value for name, value in options.items() if rng.integers(2)}
+    check(backend, "gated_delta_rule", arguments | packing, grad_out, pick(None, grad_state))
+
+
+@pytest.mark.parametrize(("likeness", "betas"), [(3, (0, 2)), (10, (1.8, 2)), (1e4, (0.5, 1))])
+def test_the_matrix_units_on_keys_that_are_much_alike(backend, rng, likeness, betas):
+    grad_out, arguments = chunk_inputs(rng, 1, 200, (1, 1), dv=32, rate=0.01)
+    for name in "qk":
+        own, common = normal(rng, arguments[name].shape, FLOAT32), normal(rng, 128, FLOAT32)
+        arguments[name] = (own + likeness * common).astype(BFLOAT16)
+    arguments["beta"] = rng.uniform(*betas, (1, 200, 1)).astype(BFLOAT16)
+    check(backend, "gated_delta_rule", arguments, grad_out)
+
+
+@pytest.mark.parametrize(("of_values", "of_gradient"), [(2.0**50, 2.0**-80), (2.0**-60, 2.0**40)])
+def test_the_matrix_units_follow_any_size_of_values(backend, rng, of_values, of_gradient):
+    """A power of two moves no other bit, though float16 could hold none of these."""
+    grad_out, arguments = chunk_inputs(rng, 1, 70)
+    state = normal(rng, (1, 2, 128, 72), FLOAT32)
+    plain_size = backend.run(hrx.gated_delta_rule_backward, grad_out, **arguments, initial_state=state)
+    arguments["v"] = (arguments["v"].astype(FLOAT32) * of_values).astype(BFLOAT16)
+    grad_out = (grad_out.astype(FLOAT32) * of_gradient).astype(BFLOAT16)
+    found = backend.run(hrx.gated_delta_rule_backward, grad_out, **arguments, initial_state=state * of_values)
+    both = of_values * of_gradient
+    factors = both, both, of_gradient, both, both, of_gradient
+    pairs = zip(plain_size, factors, strict=True)
+    assert_same_bits(found, tuple((x.astype(FLOAT32) * factor).astype(x.dtype) for x, factor in pairs))
+
+
+def test_the_matrix_units_forget_a_huge_state_and_pass_over_padding(backend, rng):
+    grad_out, arguments = chunk_inputs(rng, 1, 100, rate=0.002)
+    arguments["initial_state"] = 1e25 * normal(rng, (1, 2, 128, 72), FLOAT32)
+    arguments["g"][:, [0, 40, 95]] = -np.inf
+    padding = np.s_[:, 50:60]
+    arguments["v"][padding], arguments["beta"][padding], arguments["q"][padding] = 1e15, 0, 0
+    arguments["k"][:, 70] = 0
+    grad_g = check(backend, "gated_delta_rule", arguments, grad_out)[3]
+    assert not grad_g[:, [0, 40, 95]].any()
 
 
 def test_the_widest_key(backend, rng):
@@ -103,10 +197,13 @@ def test_without_tokens_the_states_gradient_passes_through(backend, rng):
     assert found[7].tolist() == [0] * 24
 
 
-def test_the_rules_workspace_is_what_the_manual_says():
-    grad_out, arguments = rule_inputs(np.random.default_rng(0), 1, 1024, (2, 4), 128, 128, BFLOAT16)
+@pytest.mark.parametrize(
+    ("dtype", "of_value_head", "of_key_head"), [(BFLOAT16, 3244, 528), (FLOAT16, 3584, 1024)]
+)
+def test_the_rules_workspace_is_what_the_manual_says(rng, dtype, of_value_head, of_key_head):
+    grad_out, arguments = rule_inputs(rng, 1, 1024, (2, 4), 128, 128, dtype)
     plan = hrx.explain(hrx.gated_delta_rule_backward, grad_out, **arguments, l2norm=True)
-    assert plan.workspace_bytes == 1024 * (4 * 3584 + 2 * 1024)
+    assert plan.workspace_bytes == 1024 * (4 * of_value_head + 2 * of_key_head)
 
 
 @settings(max_examples=60)

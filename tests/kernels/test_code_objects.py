@@ -25,6 +25,7 @@ MATRIX_KERNELS = (
     "indexer_scores_d",
     "delta_solve",
     "delta_scan",
+    "delta_backward_chunk",
 )
 
 

@@ -43,6 +43,27 @@ def _rule(d: int, tokens: int | None, source: Source) -> Problem:
     return Problem(api.gated_delta_rule_backward, arrays, expected, delta.measure("bfloat16"), list(arrays))
 
 
+def _normalised_rule(source: Source) -> Problem:
+    shape = (2, source.size(45, 333), source.size(1, 3), 128)
+    options = delta.rule_inputs(source, "bfloat16", shape, shape[2])
+    l2norm = options.pop("l2norm")
+    arrays = {"grad_out": source.normal("bfloat16", *shape), **options}
+    unit_rows = {name: l2_norm_reference(arrays[name]) for name in "qk"}
+    grad_q, grad_k, *others = reference.delta_rule_gradients(*(arrays | unit_rows).values())
+    expected = (
+        reference.l2_norm_gradient(grad_q, arrays["q"]),
+        reference.l2_norm_gradient(grad_k, arrays["k"]),
+        *others,
+    )
+    return Problem(
+        api.gated_delta_rule_backward,
+        arrays | {"l2norm": l2norm},
+        expected,
+        delta.measure("bfloat16"),
+        list(arrays),
+    )
+
+
 def _conv(source: Source) -> Problem:
     shape = (2, source.size(70, 333), source.size(24, 1000))
     arrays = {name: source.normal("float16", *shape) for name in ("grad_out", "x")}
@@ -66,6 +87,7 @@ CASES: dict[str, Case] = {
         for d, dtype in (*product(MATRIX_HEADS, MATRIX_TYPES), (50, "float32"), (260, "float32"))
     },
     "delta backward": lambda source: _rule(source.size(32, 128), None, source),
+    "delta backward on the matrix units": _normalised_rule,
     "delta backward with wide keys": partial(_rule, 130, 3),
     "causal_conv1d backward": _conv,
     "gated_rms_norm backward": _norm,
