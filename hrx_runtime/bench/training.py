@@ -2,8 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import peft
@@ -66,31 +68,56 @@ def _measure(spec: Model, device: str) -> Iterator[Row]:
         grad_states = torch.randn(1, TOKENS, config.hidden_size, dtype=torch.bfloat16)
 
     patched = patch(model)
-    figures, ours = _time(model, tokens, grad_states)
-    yield Row(spec.name, "hrx.patch", *figures, difference=0.0)
+    step = partial(_gradients, model, tokens, grad_states)
+    routed: dict[Any, Array] = {}
+    yield Row(spec.name, "hrx.patch", *_time(step), difference=0.0)
+    ours = _with_routing(model, routed, step)
     patched.undo()
     for backend in spec.stock_attention:
         model.set_attn_implementation(backend)
         try:
-            figures, stock = _time(model, tokens, grad_states)
+            figures, stock = _time(step), _with_routing(model, routed, step)
         except RuntimeError as refusal:  # as FLA's backward does on some cards
             print(f"Left out: {spec.name} with {backend}: {str(refusal).splitlines()[0]}")
         else:
             yield Row(spec.name, backend, *figures, float((stock - ours).norm() / ours.norm()))
 
 
-def _time(model: Any, tokens: Array, grad_states: Array) -> tuple[tuple[float, int], Array]:
-    """The step's time and peak memory, and its gradients."""
+def _gradients(model: Any, tokens: Array, grad_states: Array) -> Sequence[Array]:
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    with torch.enable_grad():
+        gradients: Sequence[Array] = torch.autograd.grad(
+            model(tokens, use_cache=False)[0], adapters, grad_states
+        )
+    return gradients
+
+
+def _with_routing(model: Any, routed: dict[Any, Array], step: Callable[[], Sequence[Array]]) -> Array:
+    """All gradients, with each router given what it saw first.
+
+    Rounding would flip random experts, which alone takes stock bfloat16's gradients 0.5 from float32's.
+    """
+
+    def replay(router: Any, inputs: tuple[Array, ...]) -> Array:
+        (states,) = inputs
+        return routed.setdefault(router, states.detach()) + (states - states.detach())
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".router"):
+                hooks.enter_context(module.register_forward_pre_hook(replay))
+        return torch.cat([gradient.flatten().float() for gradient in step()])
+
+
+def _time(step: Callable[[], object]) -> tuple[float, int]:
+    """The step's time and peak memory."""
     seconds = []
     for _ in range(1 + REPEATS):  # the first one compiles and tunes
         torch.cuda.reset_peak_memory_stats()
         held_bytes = torch.cuda.memory_allocated()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        with torch.enable_grad():
-            gradients = torch.autograd.grad(model(tokens, use_cache=False)[0], adapters, grad_states)
+        step()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    figures = statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - held_bytes
-    return figures, torch.cat([gradient.flatten().float() for gradient in gradients])
+    return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - held_bytes

@@ -10,6 +10,7 @@ import transformers
 from model_support import FAMILIES, NEWEST, cache_argument, left_padded, relative_error, small_model
 
 import hrx_runtime as hrx
+from hrx_runtime.bench import training
 
 GRADIENT_BOUND = 2e-4
 
@@ -109,3 +110,20 @@ def test_lora_on_the_pretrained_model_follows_stock_and_repeats(capsys):
     assert example["main"](["--steps", "3"]) == 0
     losses = [float(line.split()[2]) for line in capsys.readouterr().out.splitlines()[1:4]]
     assert losses[0] > losses[1] > losses[2]
+
+
+def test_the_benchmark_compares_gradients_on_the_same_experts():
+    model, chosen, routed = small_model("gpt_oss"), [], {}
+    model.base_model.layers[0].mlp.router.register_forward_hook(lambda _, __, out: chosen.append(out[-1]))
+    weight = model.base_model.layers[0].self_attn.o_proj.weight
+
+    def step(seed):
+        tokens = torch.randint(64, (1, 20), generator=torch.Generator().manual_seed(seed))
+        return torch.autograd.grad(model(tokens)[0].square().sum(), [weight])
+
+    first = training._with_routing(model, routed, lambda: step(0))
+    training._with_routing(model, routed, lambda: step(1))
+    step(1)
+    assert torch.equal(chosen[0], chosen[1])
+    assert not torch.equal(chosen[0], chosen[2])
+    torch.testing.assert_close(first, step(0)[0].flatten())
