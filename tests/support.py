@@ -88,6 +88,11 @@ class _Mirror:
         return result.get() if isinstance(result, self.cupy.ndarray) else result
 
 
+def picker(rng):
+    """Picks one of its arguments as it is, where `rng.choice` would make an array of them."""
+    return lambda *choices: choices[rng.integers(len(choices))]
+
+
 def normal(rng, shape, dtype=FLOAT16):
     return rng.standard_normal(shape, np.float32).astype(dtype)
 

@@ -103,8 +103,7 @@ def _launch(request: DeltaRequest, plan: Plan, recurrent_name: str, chunked_widt
     if chunked_width and not (step_fault(request) or turned_off("delta_step", server_step_name(request))):
         launch_server_step(request, plan, out, None, MIN_CHUNKED_TOKENS)
     elif not chunked_width or sequences.cu_seqlens or sequences.state_indices or sequences.snapshot_count:
-        groups = all_heads * ceil_div(request.dv, recurrent.constants["columns"])
-        plan.launch(recurrent, groups, "DeltaParams", **fields)
+        plan.launch(recurrent, scan_groups(request, recurrent), "DeltaParams", **fields)
     return launch_norm(separate_norm, plan) if separate_norm else None
 
 
@@ -115,7 +114,7 @@ def _launch_chunked(request: DeltaRequest, plan: Plan, width: int, fields: dict[
     records = plan.temporary("records", "uint8", (slots, request.v_heads, solve.constants["record_bytes"]))
     solves = slots * (request.v_heads if request.per_channel_decay else request.k_heads)
     plan.launch(solve, solves, "DeltaParams", **fields, records=records)
-    plan.launch(scan, _scan_groups(request, scan), "DeltaParams", **fields, records=records)
+    plan.launch(scan, scan_groups(request, scan), "DeltaParams", **fields, records=records)
 
 
 def _choose_scan(request: DeltaRequest, plan: Plan, shape: str) -> Instance:
@@ -125,9 +124,9 @@ def _choose_scan(request: DeltaRequest, plan: Plan, shape: str) -> Instance:
     if plan.target.architecture == HOPPER and not turned_off(HOPPER_SCAN):
         return plan.instance(HOPPER_SCAN)
     split = plan.instance("delta_scan_split_d128")
-    all_at_once = _scan_groups(request, split) <= plan.target.compute_units
+    all_at_once = scan_groups(request, split) <= plan.target.compute_units
     return split if all_at_once and not turned_off(split.name) else whole
 
 
-def _scan_groups(request: DeltaRequest, scan: Instance) -> int:
+def scan_groups(request: DeltaRequest, scan: Instance) -> int:
     return request.sequences.count * request.v_heads * ceil_div(request.dv, scan.constants["columns"])

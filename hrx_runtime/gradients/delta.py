@@ -6,7 +6,7 @@ hip/gradients/delta_spans.h and delta_chunk.h have the maths.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..delta.matchers import MATCHERS
+from ..delta.matchers import MATCHERS, scan_groups
 from ..delta.norm import ROW_LANES, Formula, NormRequest, launch_norm
 from ..delta.request import DeltaRequest, validate_delta
 from ..dispatch import validation as check
@@ -72,9 +72,8 @@ def _match_matrix(request: DeltaBackward, plan: Plan) -> str | None:
         ("key_records", forward.k_heads, "key_record_bytes"),
     ):
         fields[name] = plan.temporary("records", "uint8", (slots, heads, solve.constants[size]))
-    sweeps = len(DIRECTIONS) * sequences.count * forward.v_heads
     plan.launch(solve, slots * forward.v_heads, LAYOUT, **fields)
-    plan.launch(scan, sweeps * ceil_div(forward.dv, scan.constants["columns"]), LAYOUT, **fields)
+    plan.launch(scan, len(DIRECTIONS) * scan_groups(forward, scan), LAYOUT, **fields)
     plan.launch(tokens, slots * forward.k_heads, LAYOUT, **fields)
     return None
 
@@ -164,7 +163,7 @@ def _fields(
 def _scan(request: DeltaBackward, plan: Plan, scan: Instance, fields: Fields) -> Fields:
     """Both directions run at once, unless the output norm lies between them. Returns what that changes."""
     forward = request.forward
-    groups = forward.sequences.count * forward.v_heads * ceil_div(forward.dv, scan.constants["columns"])
+    groups = scan_groups(forward, scan)
     if not forward.output_norm:
         plan.launch(scan, len(DIRECTIONS) * groups, LAYOUT, **fields, directions=len(DIRECTIONS))
         return {}

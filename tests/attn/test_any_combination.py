@@ -4,7 +4,7 @@ import numpy as np
 from cache_layouts import QUANTIZED, offsets, packed, paged, random_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, FLOAT16, FLOAT32, normal, restrided
+from support import BFLOAT16, FLOAT16, FLOAT32, normal, picker, restrided
 
 from hrx_runtime.attn.reference import NMSE_BOUNDS, attention_reference, nmse
 
@@ -41,9 +41,7 @@ def of_sequence(options, index, q_len):
 @given(seed=st.integers(0, 2**32 - 1))
 def test_any_combination(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
+    pick = picker(rng)
 
     q_len, kv_len = pick(1, 2, 7, 15, 16, 17, 45), int(rng.integers(1, 400))
     q_heads, kv_heads = pick((1, 1), (4, 1), (6, 2), (3, 3), (18, 1))

@@ -15,6 +15,7 @@ from support import (
     each_16_bit_type,
     each_type,
     normal,
+    picker,
     restrided,
 )
 
@@ -48,9 +49,7 @@ def check(backend, name, arguments, grad_out, grad_final_state=None):
 @given(seed=st.integers(0, 2**32 - 1))
 def test_the_rule_in_any_combination(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
+    pick = picker(rng)
 
     dk, dv = pick((16, 24), (64, 64), (128, 32), (70, 131), (5, 3), (136, 9))
     lengths = rng.permutation([pick(7, 16, 33, 128, 140) if dk * dv < 5000 and dk <= 128 else 19, 0, 1])

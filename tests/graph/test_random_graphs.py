@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 from graph_support import Eager, double, fusions
-from support import assert_same_bits
+from support import assert_same_bits, picker
 
 import hrx_runtime as hrx
 from hrx_runtime.graph.fusions import RULES
@@ -21,14 +21,12 @@ class Program:
 
     def __init__(self, seed, graph, memory):
         self.rng, self.graph, self.memory = np.random.default_rng(seed), graph, memory
+        self.pick = picker(self.rng)
         self.values, self.results, self.quantized = [], [], []
         self.scratch = graph.temporary(np.empty(640, np.float32))
         self.refill()
         for _ in range(5):
             self.pick(self.delta_net, self.attention, self.append, self.disturb)()
-
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
 
     def view(self, shape=ROWS):
         size = np.prod(shape)
