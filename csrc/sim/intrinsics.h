@@ -130,8 +130,11 @@ inline u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
   };
   return scaled(first) | scaled(first + 1) << 16;
 }
-inline u32 spread_bytes(u32 word, int first) {
-  return (word >> 8 * first & 0xff) << 8 | (word >> 8 * first & 0xff00) << 16;
+inline u32 bytes_times_128(u32 first, int first_byte, u32 second, int second_byte) {
+  const auto half = [](u32 word, int byte) -> u16 {
+    return static_cast<signed char>(word >> 8 * byte) * 128;
+  };
+  return half(first, first_byte) | u32{half(second, second_byte)} << 16;
 }
 
 template <class Half>

@@ -9,9 +9,8 @@
 //   BlockColumnTile the same, for lanes that each fill 32 columns
 //   DualTile        LDS that is both (MLA)
 //   TileCopy        global memory to any tile, in flight between start() and finish()
-//   RegisterStage   the same, with a conversion on the way
-//   load_whole      one access of up to 16 bytes; also store_whole, and load_loose and LooseBlock with less
-//   alignment
+//   load_whole      one access of up to 16 bytes; also store_whole
+//   LooseBlock      a ggml block on its way to registers, from an address that is aligned to two bytes
 #pragma once
 
 #if defined(__CUDACC__)

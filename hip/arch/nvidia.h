@@ -3,7 +3,7 @@
 
 #include "arch/nvidia_intrinsics.h"
 
-#include "arch/register_stage.h"
+#include "arch/base.h"
 
 namespace hrx {
 
@@ -84,7 +84,6 @@ struct alignas(128) SwizzledTile {
   Chunk chunks[Rows][kChunks];
 
   HRX_DEVICE Chunk& chunk(int row, int index) { return chunks[row][index ^ row % 8]; }
-  HRX_DEVICE void store(int row, int index, const Chunk (&rows)[1]) { chunk(row, index) = rows[0]; }
 
   // `row` (0 to 15) and `half` (0 or 1) say which chunk of the 16x16 tile this lane points to.
   template <bool Transposed>

@@ -33,15 +33,21 @@ HRX_DEVICE float biased_byte(u32 word, int index) {
   return bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 | index << 4));
 }
 
-HRX_DEVICE u32 spread_bytes(u32 word, int first) { return __byte_perm(word, 0, 0x1404 + first * 0x1010); }
-
 template <class T>
-HRX_DEVICE u32 scale_pair(u32 pair, float factor) {
+HRX_DEVICE u32 widen_fp8_pair(u32 first, int first_byte, u32 second, int second_byte) {
   constexpr u32 kMinusZeros = 0x80008000;
+  u32 pair;  // each byte under copies of its sign
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(first), "r"(second), "r"(0xc480 + first_byte * 0x11 + second_byte * 0x1100));
   if constexpr (T::dtype == DType::float16) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(pack_pair<T>(factor, factor)), "r"(kMinusZeros));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;"
+        : "=r"(pair)
+        : "r"(pair << 7 & 0xbf80bf80), "r"(pack_pair<T>(0x1p8f, 0x1p8f)), "r"(kMinusZeros));
   } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(pack_pair<T>(factor, factor)), "r"(kMinusZeros));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+        : "=r"(pair)
+        : "r"(pair << 4 & 0x87f087f0), "r"(pack_pair<T>(0x1p120f, 0x1p120f)), "r"(kMinusZeros));
   }
   return pair;
 }

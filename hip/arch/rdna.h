@@ -61,12 +61,15 @@ HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
   return float_to_bfloat16(first) | u32{float_to_bfloat16(second)} << 16;
 }
 
-// For a power of two that leaves both values exact. They may be subnormal.
+// One fp8 byte of each word, neither of them NaN. Its bits need only move to the low end of a wider exponent.
 template <class T>
-HRX_DEVICE u32 scale_pair(u32 pair, float factor) {
-  if constexpr (T::dtype == DType::float16) return scale_float16_pair(pair, factor);
-  return high_halves(bit_cast<u32>(bit_cast<float>(pair << 16) * factor),
-                     bit_cast<u32>(bit_cast<float>(pair & 0xffff0000) * factor));
+HRX_DEVICE u32 widen_fp8_pair(u32 first, int first_byte, u32 second, int second_byte) {
+  const u32 pair = bytes_times_128(first, first_byte, second, second_byte) & 0xbf80bf80;
+  if constexpr (T::dtype == DType::float16) return scale_float16_pair(pair, 256);
+  // With an addend that the compiler cannot drop, each conversion is part of its multiplication.
+  const float minus_zero = bit_cast<float>(pinned_uniform(0x80000000));
+  return truncate_pair<T>(fused(float16_to_float(pair), 256, minus_zero),
+                          fused(float16_to_float(pair >> 16), 256, minus_zero));
 }
 
 // A lane's 8 values of one row are adjacent already.

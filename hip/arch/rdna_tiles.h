@@ -1,7 +1,7 @@
 // The product, the LDS tiles and their staging on gfx11 and gfx12. Included after either's lane layouts.
 #pragma once
 
-#include "arch/register_stage.h"
+#include "arch/base.h"
 
 namespace hrx {
 
@@ -88,25 +88,55 @@ using BlockColumnTile = ColumnTile<Rows, Columns, Columns == 64 ? 18 : 17, 1>;
 // There is no asynchronous copy to LDS.
 constexpr bool kCopiesWaitInRegisters = true;
 
+// A thread takes as many adjacent rows at a time as the tile's store() wants.
 template <class Tile, int Threads>
 struct TileCopy {
-  RegisterStage<Tile, Threads, Chunk> stage;
+  static constexpr int kTogether = Tile::kRowsTogether;
+  using Layout = CopyLayout<Tile::kRows / kTogether, Tile::kChunks, Threads>;
+  Chunk held[Layout::kRowPasses][Layout::kChunkPasses][kTogether];
 
   // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
   template <Padding Pad = Padding::zeros, class Source>
   HRX_DEVICE void start(Tile&, const Source& source, int live_chunks) {
     // A load that only some lanes make costs a branch, so with finite padding they repeat the last chunk.
     constexpr bool kRepeats = Pad == Padding::finite;
-    stage.start(source, kRepeats ? Tile::kChunks : live_chunks,
-                [&](Chunk& held, const SourceRow& row, u32 chunk) HRX_INLINE_LAMBDA {
-                  if (kRepeats) chunk = lesser<u32>(chunk, live_chunks - 1);
-                  copy_chunk(held,
-                             load_whole(*reinterpret_cast<const Chunk*>(row.address(chunk * kChunkBytes))));
-                });
+    // Rows of a length that is known only at run time are the rare case, which should hold no registers.
+    const bool whole_rows = kRepeats || live_chunks == Tile::kChunks;
+    const int first_chunk = whole_rows ? Layout::first_chunk() : pinned(Layout::first_chunk());
+    HRX_UNROLL
+    for (int pass = 0; pass < Layout::kRowPasses; ++pass) {
+      HRX_UNROLL
+      for (int r = 0; r < kTogether; ++r) {
+        const SourceRow row =
+            source(Layout::first_row() * kTogether, pass * Layout::kRowStep * kTogether + r);
+        HRX_UNROLL
+        for (int c = 0; c < Layout::kChunkPasses; ++c) {
+          const int chunk = first_chunk + c * Layout::kChunkStep;
+          copy_chunk(held[pass][c][r], {});
+          const bool whole_pass = (c + 1) * Layout::kChunkStep <= Tile::kChunks;
+          const bool exists = whole_rows ? whole_pass || Layout::in_tile(chunk) : chunk < live_chunks;
+          if (!row.live || !exists) continue;
+          const u32 read = kRepeats ? lesser<u32>(chunk, live_chunks - 1) : chunk;
+          copy_chunk(held[pass][c][r],
+                     load_whole(*reinterpret_cast<const Chunk*>(row.address(read * kChunkBytes))));
+        }
+      }
+    }
   }
 
   HRX_DEVICE void finish(Tile& tile) const {
-    stage.finish(tile, [](Chunk& to, const Chunk& held, int) HRX_INLINE_LAMBDA { copy_chunk(to, held); });
+    HRX_UNROLL
+    for (int pass = 0; pass < Layout::kRowPasses; ++pass) {
+      HRX_UNROLL
+      for (int c = 0; c < Layout::kChunkPasses; ++c) {
+        const int chunk = Layout::first_chunk() + c * Layout::kChunkStep;
+        if (!Layout::in_tile(chunk)) continue;
+        Chunk rows[kTogether];
+        HRX_UNROLL
+        for (int r = 0; r < kTogether; ++r) copy_chunk(rows[r], held[pass][c][r]);
+        tile.store(Layout::first_row() + pass * Layout::kRowStep, chunk, rows);
+      }
+    }
   }
 };
 

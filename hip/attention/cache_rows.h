@@ -61,7 +61,9 @@ HRX_DEVICE Run dequantize(CacheFormat format, int run, const RunBytes& bytes) {
 // Whether it holds a NaN of fp8's, or has a scale with which it could round past the largest float16.
 template <class Element>
 HRX_DEVICE bool needs_care(CacheFormat format, const RunBytes& bytes) {
-  const auto carried = [&](int i) HRX_INLINE_LAMBDA { return (bytes.words[i] & 0x7f7f7f7f) + 0x01010101; };
+  // Adding 1 flips a byte's top bit only if the rest are all ones, or by a carry from such a byte.
+  const auto carried = [&](int i)
+                           HRX_INLINE_LAMBDA { return (bytes.words[i] + 0x01010101) ^ bytes.words[i]; };
   if (format == CacheFormat::fp8) return (carried(0) | carried(1)) & 0x80808080;
   return Element::dtype == DType::float16 && magnitude(float16_to_float(bytes.scale)) > 65504 / 128;
 }
@@ -71,14 +73,9 @@ template <class Element>
 HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const RunBytes& bytes, bool careful) {
   constexpr bool kFloat16 = Element::dtype == DType::float16;
   if (format == CacheFormat::fp8 && !careful) {
-    // Its bits need only be moved to the low end of a wider exponent.
-    constexpr int kShift = kFloat16 ? 1 : 4;
     HRX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const u32 pair = spread_bytes(bytes.words[i / 2], i % 2 * 2);
-      to.word[i] = scale_pair<Element>((pair & 0x80008000) | (pair & 0x7f007f00) >> kShift,
-                                       kFloat16 ? 0x1p8f : 0x1p120f);
-    }
+    for (int i = 0; i < 4; ++i)
+      to.word[i] = widen_fp8_pair<Element>(bytes.words[i / 2], i % 2 * 2, bytes.words[i / 2], i % 2 * 2 + 1);
   } else if (!kFloat16 || format == CacheFormat::fp8) {
     const Run values = dequantize(format, run, bytes);
     HRX_UNROLL

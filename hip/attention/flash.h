@@ -41,13 +41,18 @@ struct Flash {
 
     KeyStream<Shape> stream(p, work, shared.keys_and_values, shared.scan);
     stream.for_each_tile([&](const KeyTile& tile, const auto& k, const auto& v) HRX_INLINE_LAMBDA {
-      // Waves that share channels meet at a barrier, so none of them may leave early.
-      if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile)) return;
-      auto scores = Multiply::scores(q, k, zeros);
-      if constexpr (Shape::kChannelWaves > 1) Multiply::add_other_channels(scores, shared.score_parts.value);
-      const bool hiding = rules.apply(p, work, tile, scores);
-      softmax.weigh(scores);
-      Multiply::add_weighted(softmax.values, scores, v, hiding);
+      HRX_NO_UNROLL
+      for (int step = 0; step < Shape::kKeySteps; ++step) {
+        const int first_key = Shape::first_key(step);
+        // Waves that share channels meet at a barrier, so none of them may leave early.
+        if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile, first_key)) continue;
+        auto scores = Multiply::scores(q, k, first_key, zeros);
+        if constexpr (Shape::kChannelWaves > 1)
+          Multiply::add_other_channels(scores, shared.score_parts.value);
+        const bool hiding = rules.apply(p, work, tile, first_key, scores);
+        softmax.weigh(scores);
+        Multiply::add_weighted(softmax.values, scores, v, first_key, hiding);
+      }
     });
 
     shared.output.write(reread(p), work, softmax);

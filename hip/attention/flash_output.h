@@ -52,7 +52,6 @@ struct FlashOutput {
  private:
   using Element = typename Shape::Element;
   using Rows = typename Shape::Values::Rows;
-  static constexpr int kLaneRuns = (Shape::kChannelTiles + kRowSlots - 1) / kRowSlots;  // of one row
 
   static HRX_DEVICE int group_row(int row) { return Shape::first_row() + Rows::wave_row(lane_index(), row); }
   static HRX_DEVICE bool leads_row() {
@@ -78,37 +77,23 @@ struct FlashOutput {
       factors[row] *= softmax.share_of_values(states[row], states[row]);
     float largest = 0;
     softmax.values.map([&](float value, int row) HRX_INLINE_LAMBDA {
-      const float result = fused(value * factors[row], p.v_scale, 0);
+      const float result = fused(value, factors[row], 0);
       largest = max_number(largest, magnitude(result));
       return result;
     });
     const bool some_empty = Rows::any([&](int row) HRX_INLINE_LAMBDA { return factors[row] == 0; });
-    if (HRX_RARELY(wave_any(some_empty || largest > largest_finite(Element::dtype)))) {
+    if (HRX_RARELY(p.v_scale != 1 || wave_any(some_empty || largest > largest_finite(Element::dtype)))) {
       softmax.values.map([&](float x, int row) HRX_INLINE_LAMBDA {
-        return factors[row] == 0 ? 0 : keep_representable(x, Element::dtype);
+        return factors[row] == 0 ? 0 : keep_representable(fused(x, p.v_scale, 0), Element::dtype);
       });
     }
-    const int channel = Shape::first_launch_channel(p) + Shape::first_channel() + run_column(lane_index());
+    const int channel = Shape::first_launch_channel(p) + Shape::first_channel();
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const bool stores = group_row(row) < work.rows;
-      const QueryRow query = work.row(p, group_row(row));
-      float results[kLaneRuns * kChunkSize] = {};
-      int count = 0;
-      softmax.values.each_in_row(row, 0,
-                                 [&](float value, int) HRX_INLINE_LAMBDA { results[count++] = value; });
-      char* out = work.sequence.locate_row(p.out, query) + channel * sizeof(u16);
-      HRX_UNROLL
-      for (int run = 0; run < kLaneRuns; ++run) {
-        Chunk chunk;
-        HRX_UNROLL
-        for (int i = 0; i < 4; ++i)
-          chunk.word[i] = pack_pair_to_even<Element>(results[8 * run + 2 * i], results[8 * run + 2 * i + 1]);
-        gather_run(chunk.word);
-        const int ahead = run * kRowSlots * kTileSize;
-        if (stores && channel + ahead < p.out.extent[kChannel])
-          store_whole(at<Chunk>(out + ahead * sizeof(u16)), chunk);
-      }
+      char* out = work.sequence.locate_row(p.out, work.row(p, group_row(row))) + channel * sizeof(u16);
+      const int channels = group_row(row) < work.rows ? p.out.extent[kChannel] - channel : 0;
+      softmax.values.template store_row<Element>(row, out, channels,
+                                                 [](float x) HRX_INLINE_LAMBDA { return x; });
     }
   }
 

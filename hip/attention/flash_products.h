@@ -34,19 +34,17 @@ template <class Shape>
 class Products {
   using Element = typename Shape::Element;
   using Scores = typename Shape::Scores;
-  static constexpr int kScoreChunks = sizeof(Scores) / kChunkBytes;
 
  public:
   // Where waves that divide the channels leave their parts of the scores.
-  using ScoreParts = Chunk[Shape::kWaves][kScoreChunks][kWaveSize];
+  using ScoreParts = typename Scores::Passing[Shape::kWaves];
 
   // Q * K^T over this wave's keys and channels.
   template <class Queries, class Keys>
-  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k, const Accumulator& zeros) {
+  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k, int first_key, const Accumulator& zeros) {
     auto keys = read_ahead<Shape::kDepthTiles, Shape::kKeyTiles, Shape::kOperandsAhead>(
         [&](int step, int key_tile) HRX_INLINE_LAMBDA {
-          return k.right_operand(Shape::first_key() + key_tile * kTileSize,
-                                 Shape::first_depth() + step * kTileSize);
+          return k.right_operand(first_key + key_tile * kTileSize, Shape::first_depth() + step * kTileSize);
         });
     Scores sums;
     HRX_UNROLL
@@ -58,37 +56,30 @@ class Products {
 
   // The parts add in a tree of pairs, so every wave goes on with the same scores, and none reads its own.
   static HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& parts) {
-    const auto score = [&](int chunk, int word) HRX_INLINE_LAMBDA -> float& {
-      return scores[chunk / 2 / Shape::kKeyTiles][chunk / 2 % Shape::kKeyTiles].value[chunk % 2 * 4 + word];
-    };
-    HRX_UNROLL
-    for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
-      Chunk part;
-      HRX_UNROLL
-      for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(score(chunk, i));
-      store_whole(parts[own_wave()][chunk][lane_index()], part);
-    }
+    scores.pass_on(parts[Shape::own_wave()]);
     barrier();
     HRX_UNROLL
-    for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+    for (int chunk = 0; chunk < Scores::kLaneChunks; ++chunk) {
       float sums[4][Shape::kChannelWaves];  // by the bits in which a wave's number differs from this one's
       HRX_UNROLL
       for (int other = 0; other < Shape::kChannelWaves; ++other) {
-        const Chunk part = other ? load_whole(parts[own_wave() ^ other][chunk][lane_index()]) : Chunk{};
+        const Chunk part =
+            other ? load_whole(parts[Shape::own_wave() ^ other][chunk][lane_index()]) : Chunk{};
         HRX_UNROLL
-        for (int i = 0; i < 4; ++i) sums[i][other] = other ? bit_cast<float>(part.word[i]) : score(chunk, i);
+        for (int i = 0; i < 4; ++i)
+          sums[i][other] = other ? bit_cast<float>(part.word[i]) : scores.in_chunk(chunk, i);
       }
       HRX_UNROLL
-      for (int i = 0; i < 4; ++i) score(chunk, i) = tree_sum<Shape::kChannelWaves>(sums[i]);
+      for (int i = 0; i < 4; ++i) scores.in_chunk(chunk, i) = tree_sum<Shape::kChannelWaves>(sums[i]);
     }
   }
 
   // sums += weights * V. `hiding` says that a live key is hidden from some rows.
   template <class Values>
   static HRX_DEVICE void add_weighted(typename Shape::Values& sums, const Scores& weights, const Values& v,
-                                      bool hiding) {
+                                      int first_key, bool hiding) {
     const auto column = [&](int key_tile, int column_tile) HRX_INLINE_LAMBDA {
-      return v.right_operand(Shape::first_key() + key_tile * kTileSize,
+      return v.right_operand(first_key + key_tile * kTileSize,
                              Shape::first_channel() + column_tile * kTileSize);
     };
     auto columns = read_ahead<Shape::kKeyTiles, Shape::kChannelTiles, Shape::kOperandsAhead>(column);
@@ -105,8 +96,6 @@ class Products {
   }
 
  private:
-  static HRX_DEVICE u32 own_wave() { return static_cast<u32>(thread_index()) / kWaveSize; }
-
   template <int Count>
   static HRX_DEVICE float tree_sum(const float* terms) {
     if constexpr (Count > 1) return tree_sum<Count / 2>(terms) + tree_sum<Count / 2>(terms + Count / 2);

@@ -66,11 +66,17 @@ class QuantizedCopy {
   template <class Tiles>
   HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) const {
     if (!in_team()) return;
-    takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
+    if constexpr (kValuesTransposed) {
+      takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
+    } else {
+      finish_in(p, takes_values_ ? reinterpret_cast<decltype(tiles.k)&>(tiles.v) : tiles.k);
+    }
   }
 
  private:
   using Element = typename Shape::Element;
+  // Otherwise V lies in LDS as K does.
+  static constexpr bool kValuesTransposed = BlockColumnTile<16, 64>::kRowsTogether == 2;
   static constexpr int kBlockRuns = kBlockChannels / kChunkSize;
   static constexpr u32 kBlocks = Shape::kKeyColumns / kBlockChannels, kTeamThreads = Shape::kThreads / 2;
   static constexpr u32 kShares = Shape::kKeys / 2 * kBlocks;
@@ -117,7 +123,7 @@ class QuantizedCopy {
 
   // A tile that stores adjacent rows together gets those. Any other gets rows 0, 1, 10 and 11 at once, or the
   // like, which lie in different banks on every target.
-  HRX_DEVICE bool rows_adjoin() const { return BlockColumnTile<16, 64>::kRowsTogether == 2 && takes_values_; }
+  HRX_DEVICE bool rows_adjoin() const { return kValuesTransposed && takes_values_; }
   HRX_DEVICE int second_row_step() const { return rows_adjoin() ? 1 : 4; }
   HRX_DEVICE int first_row() const { return rows_adjoin() ? 2 * pair() : spread_row(); }
   static HRX_DEVICE int spread_row() {
@@ -156,31 +162,35 @@ class QuantizedCopy {
 
   template <CacheFormat Format, class Tile>
   HRX_DEVICE void finish_as(Tile& tile) const {
+    constexpr bool kFp8Bytes = Format == CacheFormat::fp8;
     HRX_UNROLL
     for (int i = 0; i < kPairs; ++i) {
       const auto bytes = [&](int r, int run) HRX_INLINE_LAMBDA -> RunBytes {
         const LooseBlock& held = held_[i][r];
-        if constexpr (Format == CacheFormat::fp8) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
+        if constexpr (kFp8Bytes) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
         constexpr int kWords = Format == CacheFormat::q8_0 ? 8 : 4;
         return {{held.word(2 * run % kWords, kWords), held.word(2 * run % kWords + 1, kWords)}, held.scale()};
       };
       const auto widen = [&](bool with_care) HRX_INLINE_LAMBDA {
         HRX_UNROLL
         for (int run = 0; run < kBlockRuns; ++run) {
-          if constexpr (Tile::kRowsTogether == 2 && Element::dtype == DType::bfloat16 &&
-                        Format != CacheFormat::fp8) {
-            // Narrowing puts any two values side by side.
-            const Run first = dequantize(Format, run, bytes(0, run)),
-                      second = dequantize(Format, run, bytes(1, run));
-            tile.store_pairs(pair() + i * kPairStep / 2, first_run() + run,
-                             [&](int column) HRX_INLINE_LAMBDA {
-                               return pack_pair<Element>(first.value[column], second.value[column]);
-                             });
-            continue;
+          const RunBytes first = bytes(0, run), second = bytes(1, run);
+          // Where widening can put any two values side by side, it transposes them for nothing.
+          if constexpr (Tile::kRowsTogether == 2 && (kFp8Bytes || Element::dtype == DType::bfloat16)) {
+            if (!kFp8Bytes || !with_care) {
+              const Run lows = dequantize(Format, run, first), highs = dequantize(Format, run, second);
+              tile.store_pairs(pair() + i * kPairStep / 2, first_run() + run, [&](int c) HRX_INLINE_LAMBDA {
+                return kFp8Bytes
+                           ? widen_fp8_pair<Element>(first.words[c / 4], c % 4, second.words[c / 4], c % 4)
+                           : pack_pair<Element>(lows.value[c], highs.value[c]);
+              });
+              continue;
+            }
           }
           Chunk rows[2];
           HRX_UNROLL
-          for (int r = 0; r < 2; ++r) dequantize_to<Element>(rows[r], Format, run, bytes(r, run), with_care);
+          for (int r = 0; r < 2; ++r)
+            dequantize_to<Element>(rows[r], Format, run, r ? second : first, with_care);
           store(tile, i, run, rows);
         }
       };

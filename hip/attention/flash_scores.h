@@ -137,20 +137,22 @@ class ScoreRules {
 
   HRX_DEVICE float logits_per_score(const AttentionParams& p) const { return unscaled_ ? p.scale : 1; }
 
-  HRX_DEVICE bool some_row_sees(const KeyTile& tile) const {
-    return some_rows_see_.meets(tile.first_slot + Shape::first_key(), Shape::kWaveKeys);
+  HRX_DEVICE bool some_row_sees(const KeyTile& tile, int in_tile) const {
+    return some_rows_see_.meets(tile.first_slot + in_tile, Shape::kWaveKeys);
   }
 
   // Returns whether a live key is hidden from some rows.
-  HRX_DEVICE bool apply(const AttentionParams& p, const Work& work, const KeyTile& tile,
+  HRX_DEVICE bool apply(const AttentionParams& p, const Work& work, const KeyTile& tile, int in_tile,
                         typename Shape::Scores& scores) const {
-    const int first_key = tile.first_slot + Shape::first_key();
-    ScoreTile<Shape, Shape::kTakesLists> steps{scores, first_key};
-    if (HRX_RARELY(!unscaled_)) steps.scale_and_bias(reread(p), work, row_scales_);
-    const bool mask_hid = HRX_RARELY(tile.needs_mask) && wave_any(steps.apply_mask(reread(p), work));
+    const int first_key = tile.first_slot + in_tile;
     const bool listed = Shape::kTakesLists && work.slots.list;
-    if (listed && tile.live != kAllLive<Shape::kKeys>) steps.hide_dead_slots(tile.live >> Shape::first_key());
+    const bool list_hides = listed && tile.live != kAllLive<Shape::kKeys>;
     const bool window_hides = !listed && !all_rows_see_.covers(first_key, Shape::kWaveKeys);
+    if (!HRX_RARELY(!unscaled_ || tile.needs_mask || (list_hides | window_hides))) return false;
+    ScoreTile<Shape, Shape::kTakesLists> steps{scores, first_key};
+    if (!unscaled_) steps.scale_and_bias(reread(p), work, row_scales_);
+    const bool mask_hid = tile.needs_mask && wave_any(steps.apply_mask(reread(p), work));
+    if (list_hides) steps.hide_dead_slots(tile.live >> in_tile);
     if (window_hides) steps.apply_window(reread(p), work);
     return mask_hid || window_hides;
   }

@@ -16,6 +16,7 @@ struct FlashShape {
   static constexpr int kRowWaves = Config::row_waves;
   static constexpr int kKeyWaves = Config::key_waves;
   static constexpr int kChannelWaves = Config::channel_waves;
+  static constexpr int kKeySteps = Config::key_steps;  // in which a wave takes its keys of a tile
   static constexpr bool kQueryInRegisters = Config::query_in_registers;
   static constexpr int kStages = Config::stages;  // K/V buffers in LDS
   static constexpr bool kQuantized = Config::quantized;
@@ -27,15 +28,15 @@ struct FlashShape {
   static constexpr int kThreads = kWaves * kWaveSize;
   static constexpr int kRows = Config::rows;
   static constexpr int kKeys = Config::keys;
-  static_assert(kThreads == Config::threads);
+  static_assert(kThreads == Config::threads && (kKeySteps == 1 || kChannelWaves == 1));
 
   // LDS tiles are whole 128-byte lines wide.
   static constexpr int kKeyColumns = (kHeadDim + 63) / 64 * 64, kValueColumns = (kValueDim + 63) / 64 * 64;
 
   // One wave's part, in elements and in 16x16 tiles.
   static constexpr int kWaveRows = kRows / kRowWaves;
-  static constexpr int kWaveKeys = kKeys / kKeyWaves;
-  static constexpr int kWaveDepth = kHeadDim / kChannelWaves;  // channels of Q and K
+  static constexpr int kWaveKeys = kKeys / kKeyWaves / kKeySteps;  // at a time
+  static constexpr int kWaveDepth = kHeadDim / kChannelWaves;      // channels of Q and K
   static constexpr int kWaveChannels = kValueDim / kChannelWaves;
   static constexpr int kRowTiles = kWaveRows / kTileSize;
   static constexpr int kKeyTiles = kWaveKeys / kTileSize;
@@ -48,15 +49,14 @@ struct FlashShape {
   using Values = FloatTile<kRowTiles, kChannelTiles>;
 
   // From the thread's own number, so that the addresses which follow from it can leave the loop.
-  static HRX_DEVICE int channel_wave() {
-    return static_cast<u32>(thread_index()) / kWaveSize % kChannelWaves;
-  }
+  static HRX_DEVICE u32 own_wave() { return static_cast<u32>(thread_index()) / kWaveSize; }
+  static HRX_DEVICE int channel_wave() { return own_wave() % kChannelWaves; }
   static HRX_DEVICE int key_wave() { return static_cast<u32>(wave_index()) / kChannelWaves % kKeyWaves; }
   static HRX_DEVICE int row_wave() {
     return static_cast<u32>(wave_index()) / (kChannelWaves * kKeyWaves) % kRowWaves;
   }
   static HRX_DEVICE int first_row() { return row_wave() * kWaveRows; }
-  static HRX_DEVICE int first_key() { return key_wave() * kWaveKeys; }
+  static HRX_DEVICE int first_key(int step) { return (step * kKeyWaves + key_wave()) * kWaveKeys; }
   static HRX_DEVICE int first_depth() { return channel_wave() * kWaveDepth; }
   static HRX_DEVICE int first_channel() { return channel_wave() * kWaveChannels; }
   // V's channels go in several launches only for the widest heads.

@@ -123,6 +123,7 @@ class KeyStream {
             };
           });
     }
+    if (pinned_uniform(kind) <= kAdjacent) return;
     const KeyPlace* places = Walk::places(work_, scan_, tile);
     if (pinned_uniform(kind) == kScattered) {
       HRX_SIDE_PATH("scattered tile");

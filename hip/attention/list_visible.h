@@ -21,10 +21,8 @@ struct ListVisible {
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     const u32 kv_heads = p.kv_heads, tokens = p.q.extent[kToken], query = group_index() / kv_heads;
     const int kv_head = group_index() % kv_heads;
-    const auto first_token = [&](int batch)
-                                 HRX_INLINE_LAMBDA { return load_clamped(p.cu_seqlens_q, batch, 0, tokens); };
     const Sequence sequence =
-        find_sequence(p, p.cu_seqlens_q.data ? search_sequences(p, query, first_token) : query / tokens);
+        find_sequence(p, p.cu_seqlens_q.data ? wave_uniform(owner_of_token(p, query)) : query / tokens);
     const QueryRow row = {static_cast<int>(query % tokens) - sequence.q_start, kv_head};
     const bool in_sequence = row.token >= 0 && row.token < sequence.q_len;
     const KeyRange keys = in_sequence ? sequence.window(p, row.token, row.token) : KeyRange{};

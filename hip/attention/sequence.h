@@ -108,20 +108,27 @@ HRX_DEVICE Sequence find_sequence(const AttentionParams& p, int batch) {
           wave_uniform(own.kv_len)};
 }
 
-// The last sequence whose `first(sequence)` is at most `target`.
+// The last of `count` sequences whose `first(sequence)` is at most `target`.
 template <class First>
-HRX_DEVICE int search_sequences(const AttentionParams& p, int target, const First& first) {
-  int low = 0, high = sequence_count(p) - 1;
+HRX_DEVICE int search_sequences(int count, int target, const First& first) {
+  int low = 0, high = count - 1;
   HRX_NO_UNROLL
   while (low < high) {
     const int middle = (low + high + 1) / 2;
-    if (wave_uniform(first(middle)) <= target) {
+    if (first(middle) <= target) {
       low = middle;
     } else {
       high = middle - 1;
     }
   }
   return low;
+}
+
+// The sequence that has one of the packed query tokens.
+HRX_DEVICE int owner_of_token(const AttentionParams& p, int token) {
+  return search_sequences(sequence_count(p), token, [&](int batch) HRX_INLINE_LAMBDA {
+    return load_clamped(p.cu_seqlens_q, batch, 0, p.q.extent[kToken]);
+  });
 }
 
 }  // namespace hrx::attention

@@ -1,7 +1,7 @@
 // A wave's matrices in registers, and the numbers that go with their rows.
 #pragma once
 
-#include "common/math.h"
+#include "common/elements.h"
 
 namespace hrx::attention {
 
@@ -84,6 +84,42 @@ struct FloatTile {
     map([&](float x, int row) HRX_INLINE_LAMBDA { return sums[row] += x, x; });
     HRX_UNROLL
     for (float& sum : sums.value) settle(sum);
+  }
+
+  // Stores a row's first `columns` as `finished(element)`, in 16-byte runs. Every lane calls this together.
+  template <class Element, class Finished>
+  HRX_DEVICE void store_row(int row, char* address, int columns, const Finished& finished) {
+    constexpr int kRuns = (ColumnTiles + kRowSlots - 1) / kRowSlots;
+    float results[kRuns * kChunkSize] = {};
+    int count = 0;
+    each_in_row(row, 0, [&](float x, int) HRX_INLINE_LAMBDA { results[count++] = finished(x); });
+    HRX_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      Chunk chunk;
+      HRX_UNROLL
+      for (int i = 0; i < 4; ++i)
+        chunk.word[i] = pack_pair_to_even<Element>(results[8 * run + 2 * i], results[8 * run + 2 * i + 1]);
+      gather_run(chunk.word);
+      const int ahead = run * kRowSlots * kTileSize, column = run_column(lane_index());
+      if (column + ahead < columns)
+        store_whole(at<Chunk>(address + column * sizeof(u16) + ahead * sizeof(u16)), chunk);
+    }
+  }
+
+  // How it passes to other waves through LDS: each lane's elements, four to a chunk.
+  static constexpr int kLaneChunks = RowTiles * ColumnTiles * 2;
+  using Passing = Chunk[kLaneChunks][kWaveSize];
+  HRX_DEVICE float& in_chunk(int chunk, int word) {
+    return part[chunk / 2 / ColumnTiles][chunk / 2 % ColumnTiles].value[chunk % 2 * 4 + word];
+  }
+  HRX_DEVICE void pass_on(Passing& passing) {
+    HRX_UNROLL
+    for (int chunk = 0; chunk < kLaneChunks; ++chunk) {
+      Chunk own;
+      HRX_UNROLL
+      for (int i = 0; i < 4; ++i) own.word[i] = bit_cast<u32>(in_chunk(chunk, i));
+      store_whole(passing[chunk][lane_index()], own);
+    }
   }
 };
 

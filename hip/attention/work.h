@@ -93,7 +93,7 @@ struct ScheduledItem {
 HRX_DEVICE ScheduledItem find_scheduled(const AttentionParams& p, ScheduleColumn column, int index) {
   const auto first = [&](int batch) HRX_INLINE_LAMBDA { return wave_uniform(scheduled(p, batch, column)); };
   if (index >= first(sequence_count(p))) return {0, -1};
-  const int batch = search_sequences(p, index, first);
+  const int batch = search_sequences(sequence_count(p), index, first);
   return {batch, index - first(batch)};
 }
 

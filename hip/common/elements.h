@@ -85,6 +85,12 @@ HRX_DEVICE Run scaled(Run run, float factor) {
   return run;
 }
 
+HRX_DEVICE float add_dot(float sum, const Run& a, const Run& b) {
+  HRX_UNROLL
+  for (int i = 0; i < kChunkSize; ++i) sum = fused(a.value[i], b.value[i], sum);
+  return sum;
+}
+
 HRX_DEVICE Run widen(const Chunk chunk, DType dtype) {
   Run run;
   HRX_UNROLL
