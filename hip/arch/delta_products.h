@@ -11,8 +11,9 @@
 
 namespace hrx {
 
+// Of this lane's part of each row.
 template <int Tiles>
-HRX_DEVICE void find_row_peaks(const Accumulator (&tiles)[Tiles], float (&peak)[kRowSlots]) {
+HRX_DEVICE void find_lane_peaks(const Accumulator (&tiles)[Tiles], float (&peak)[kRowSlots]) {
   HRX_UNROLL
   for (float& x : peak) x = 0;
   HRX_UNROLL
@@ -22,6 +23,11 @@ HRX_DEVICE void find_row_peaks(const Accumulator (&tiles)[Tiles], float (&peak)[
       peak[row_slot(e)] = max_number(peak[row_slot(e)], __builtin_fabsf(tile.value[e]));
     }
   }
+}
+
+template <int Tiles>
+HRX_DEVICE void find_row_peaks(const Accumulator (&tiles)[Tiles], float (&peak)[kRowSlots]) {
+  find_lane_peaks(tiles, peak);
   HRX_UNROLL
   for (float& x : peak) x = row_max(x);
 }
@@ -51,7 +57,8 @@ struct WaveProducts {
   }
 
   // first_sums = left * first^T and second_sums = left * second^T; both are finished on
-  // return. `peak` gets the largest magnitude in each row of `left`, within the rounding of float16.
+  // return. `peak` gets the largest magnitude in each row of `left` as narrowed, and at least the least
+  // float16.
   template <int Tiles, int Steps, class Tile>
   static HRX_DEVICE void multiply_twice(Accumulator (&first_sums)[Tiles], Accumulator (&second_sums)[Tiles],
                                         const Accumulator& zeros, const Accumulator (&left)[Steps],
@@ -66,7 +73,12 @@ struct WaveProducts {
         [&](int step, int tile) HRX_INLINE_LAMBDA {
           return (tile < Tiles ? first : second).right_operand(tile % Tiles * kTileSize, step * kTileSize);
         });
-    find_row_peaks(left, peak);
+    find_lane_peaks(left, peak);
+    HRX_UNROLL
+    for (float& x : peak) {
+      find_now(bit_cast<u32>(x));  // beside the products, which leave most of the issue slots free
+      x = max_number(float16_to_float(float_to_float16(row_max(x))), 0x1p-24f);
+    }
   }
 
   // sums = left * right^T, or += with `Adds`, for a lower triangle whose block of columns `j` starts at

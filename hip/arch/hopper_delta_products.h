@@ -100,9 +100,7 @@ struct GroupProducts {
         larger_halves(__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[0], pairs[1], 0x7632));
     rows = larger_halves(rows, shuffle_xor<1>(rows));
     rows = larger_halves(rows, shuffle_xor<2>(rows)) & 0x7fff7fff;
-    // ptxas would move all this behind the wait. It keeps a store in front, even one that never happens.
-    asm volatile("{.reg .pred never; setp.eq.u32 never, %0, 0; @never st.shared.u32 [%0], %0;}" ::"r"(rows)
-                 : "memory");
+    find_now(rows);
     peak[0] = float16_to_float(rows);
     peak[1] = float16_to_float(rows >> 16);
   }

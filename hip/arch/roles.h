@@ -34,4 +34,13 @@ HRX_DEVICE void issue_stores() {
 #endif
 }
 
+// Makes ptxas find `bits`, which are not all ones, before the next barrier or wait. It keeps a store in
+// front, even one that never happens.
+HRX_DEVICE void find_now([[maybe_unused]] u32 bits) {
+#if defined(__CUDACC__)
+  asm volatile("{.reg .pred never; setp.eq.u32 never, %0, -1; @never st.shared.u32 [%0], %0;}" ::"r"(bits)
+               : "memory");
+#endif
+}
+
 }  // namespace hrx

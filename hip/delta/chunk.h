@@ -123,7 +123,11 @@ struct ScanWork {
   int head, first_column;
 };
 
-HRX_DEVICE int team_member() { return thread_index() % kStagingThreads; }
+// A team is four adjacent waves, or waves 0, 1, 4 and 5.
+HRX_DEVICE int team_member() {
+  const u32 thread = thread_index();
+  return (thread ^ (thread & kStagingThreads) / 2) % kStagingThreads;
+}
 
 // Deals a chunk of rows of `Channels` to the staging threads: each takes one run of a few adjacent tokens.
 // With `Panels`, so many of these lie side by side.

@@ -17,6 +17,7 @@ HRX_DEVICE void advance_by_tokens(const DeltaParams& arguments, const ScanWork& 
   static_assert(KeyTiles <= kInputRows && kInputs * kInputRows <= kChunkTokens);
   const Sequence& sequence = work.sequence;
   TokenTiles outputs = {};
+  wave_barrier();
   HRX_NO_UNROLL
   for (int now = 0; now < lesser(kChunkTokens, work.tokens - chunk * kChunkTokens); ++now) {
     HRX_SIDE_PATH("steep");
@@ -34,12 +35,14 @@ HRX_DEVICE void advance_by_tokens(const DeltaParams& arguments, const ScanWork& 
         const RowLength length = measure_row<kRowLanes>(1, [&](int) HRX_INLINE_LAMBDA { return run; });
         run = scaled(p.l2norm ? normalised(run, length, p.root_eps) : run, input == kKey ? 1 : p.scale);
       }
-      if (lane < kRowLanes) tile.store(input * kInputRows + lane / 2, 2 * wave_index() + lane % 2, run);
+      if (lane < kRowLanes)
+        tile.store(input * kInputRows + lane / 2, first_value_column<Columns>() / kChunkSize + lane % 2, run);
     }
     wave_barrier();
     const auto staged = [&](Input input, int index) HRX_INLINE_LAMBDA {
       const int column = accumulator_column(lane, index % Accumulator::kElements);
-      return tile.at(input * kInputRows + index / Accumulator::kElements, wave_index() * kTileSize + column);
+      return tile.at(input * kInputRows + index / Accumulator::kElements,
+                     first_value_column<Columns>() + column);
     };
 
     PerRow write = {}, output = {};
@@ -50,7 +53,7 @@ HRX_DEVICE void advance_by_tokens(const DeltaParams& arguments, const ScanWork& 
     const DeltaParams& p = reread(arguments);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const int column = work.first_column + wave_index() * kTileSize + accumulator_row(lane, slot);
+      const int column = work.first_column + first_value_column<Columns>() + accumulator_row(lane, slot);
       const float v =
           load_float(p.v, sequence.batch, token, work.head, lesser(column, p.v.extent[kChannel] - 1));
       write[slot] = load_float(p.beta, sequence.batch, token, work.head) *

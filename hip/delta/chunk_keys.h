@@ -47,12 +47,9 @@ class InputKeys {
     queries_.start(first_token + Rows::first_token(), end);
   }
 
-  template <Half Part>
   HRX_DEVICE void fetch_record(ChunkRecord& record, bool) {
-    if constexpr (Part & kReading) {
-      query_scales_ = *reinterpret_cast<const Scales*>(&record.query_scale[Rows::first_token()]);
-      key_scales_ = *reinterpret_cast<const Scales*>(&record.key_scale[Rows::first_token()]);
-    }
+    query_scales_ = *reinterpret_cast<const Scales*>(&record.query_scale[Rows::first_token()]);
+    key_scales_ = *reinterpret_cast<const Scales*>(&record.key_scale[Rows::first_token()]);
   }
 
   template <Half Part, class Staged>
@@ -106,18 +103,13 @@ class DecayedKeys {
 
   HRX_DEVICE void fetch_rows(int, int) {}
 
-  template <Half Part>
   HRX_DEVICE void fetch_record(ChunkRecord& record, bool two_terms) {
     const Operands& operands = Operands::after(record);
-    if constexpr (Part & kReading) {
-      fetch(queries_, operands.queries);
-      fetch(keys_, operands.keys);
-    }
-    if constexpr (Part & kWriting) {
-      if (two_terms) fetch(remainders_, operands.lasting_remainders);
-      fetch(lasting_, operands.lasting_keys);
-      decay_ = operands.decay[team_member()];
-    }
+    fetch(queries_, operands.queries);
+    fetch(keys_, operands.keys);
+    if (two_terms) fetch(remainders_, operands.lasting_remainders);
+    fetch(lasting_, operands.lasting_keys);
+    decay_ = operands.decay[team_member()];
   }
 
   template <Half Part, class Staged>

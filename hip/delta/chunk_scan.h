@@ -1,5 +1,5 @@
 // Carries the state through a sequence's chunks; see chunk.h. A workgroup takes `columns` value columns of
-// one head. Its first waves hold the state and touch only LDS; each of `stages` teams feeds one LDS buffer.
+// one head. Some of its waves hold the state and touch only LDS; each of `stages` teams feeds one LDS buffer.
 //
 // All waves tick together, and the state waves work on every tick. With one buffer a chunk takes two ticks:
 // while one half of the buffer is worked on, the other is drained and refilled. With two buffers, which only
@@ -21,6 +21,10 @@ class ChunkScan {
   static constexpr int kStages = Config::stages;
   static constexpr int kStateWaves = kColumns / kTileSize;
   static constexpr int kTeamWaves = kStagingThreads / kWaveSize;
+  // Waves take the four SIMDs in turn. The state waves set the pace, so where there are two, they get SIMDs
+  // of their own.
+  static constexpr u32 kFirstStateWave = kTeamWaves - kStateWaves;
+  static_assert(kStateWaves == kTeamWaves || (kStateWaves == 2 && kStages == 1));
   static_assert(kStages <= 2 && Config::threads == (kStateWaves + kStages * kTeamWaves) * kWaveSize);
 
  public:
@@ -41,7 +45,7 @@ class ChunkScan {
     const ScanWork work = {sequence, tokens, ceil_div(tokens, kChunkTokens),
                            static_cast<int>(group / column_tiles % heads),
                            static_cast<int>(group % column_tiles * kColumns)};
-    if (agreed(wave_index()) < kStateWaves) {
+    if (agreed(wave_index()) - kFirstStateWave < kStateWaves) {
       carry_state(p, work, shared);
     } else if constexpr (Config::per_channel) {
       with_format(
@@ -77,25 +81,33 @@ class ChunkScan {
     const int team = kStages == 1 ? 0 : (wave_index() - kStateWaves) / kTeamWaves;
     auto& staged = shared.stages[team];
     Stager stager(p, work);
-    stager.template fetch_rows<kBothHalves>(team);
+    stager.fetch_rows(team);
     wait_for_previous_kernel();
-    stager.template fetch_record<kBothHalves>(team, team + kStages);
+    stager.fetch_record(team, team + kStages);
+    const auto fetch_after = [&](int chunk) HRX_INLINE_LAMBDA {
+      stager.fetch_rows(chunk + kStages);
+      stager.fetch_record(chunk + kStages, chunk + 2 * kStages);
+    };
     if constexpr (kStages == 1) {
-      refill<kReading>(stager, 0, staged);
-      end_tick();
+      // The conversions come first: from later in the loop, ptxas would move them into the shorter tick.
       HRX_NO_UNROLL
-      for (int chunk = 0; chunk < work.chunks; ++chunk) {
-        refill<kWriting>(stager, chunk, staged);
+      for (int chunk = 0;; ++chunk) {
+        stager.template put<kReading>(staged);
+        // On NVIDIA a wait is for all loads, so both halves are fetched together.
+        Stager arrived = stager;
+        fetch_after(chunk);
         end_tick();
-        refill<kReading>(stager, chunk + 1, staged);
+        if (chunk > 0) stager.drain(chunk - 1, staged.values);
+        if (chunk == work.chunks) break;
+        arrived.template put<kWriting>(staged);
         end_tick();
-        stager.drain(chunk, staged.values);
       }
     } else {
       if (team == 1) end_tick();
       HRX_NO_UNROLL
       for (int chunk = team; chunk < work.chunks; chunk += kStages) {
-        refill<kBothHalves>(stager, chunk, staged);
+        stager.template put<kBothHalves>(staged);
+        fetch_after(chunk);
         end_tick();
         end_tick();
         stager.drain(chunk, staged.values);
@@ -103,13 +115,6 @@ class ChunkScan {
       // The team that does not have the last chunk sits out the tick in which it is worked on.
       if (work.chunks % 2 == team) end_tick();
     }
-  }
-
-  template <Half Part, class Stager, class Staged>
-  static HRX_DEVICE void refill(Stager& stager, int chunk, Staged& staged) {
-    stager.template put<Part>(staged);
-    stager.template fetch_rows<Part>(chunk + kStages);
-    stager.template fetch_record<Part>(chunk + kStages, chunk + 2 * kStages);
   }
 };
 

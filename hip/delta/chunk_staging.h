@@ -5,7 +5,7 @@
 
 namespace hrx::delta {
 
-// One team of kStagingThreads threads. Each half of a chunk waits in its registers between fetch and put.
+// One team of kStagingThreads threads. A chunk waits in its registers between fetch and put.
 template <class Format, class Keys, int Columns>
 class ChunkStager {
   using ValueRows = ChunkRows<Columns>;
@@ -25,32 +25,26 @@ class ChunkStager {
         values_(ValueRows::template fetch<Format>(p.v, work.sequence, work.head, work.first_column)) {}
 
   // `chunk` may lie past the end.
-  template <Half Part>
   HRX_DEVICE void fetch_rows(int chunk) {
-    if constexpr (Part & kReading) keys_.fetch_rows(chunk * kChunkTokens, work_.tokens);
-    if constexpr (Part & kWriting)
-      values_.start(chunk * kChunkTokens + ValueRows::first_token(), work_.tokens);
+    keys_.fetch_rows(chunk * kChunkTokens, work_.tokens);
+    values_.start(chunk * kChunkTokens + ValueRows::first_token(), work_.tokens);
   }
 
   // `next_chunk` is the one that this team fetches after `chunk`. Either may lie past the end.
-  template <Half Part>
   HRX_DEVICE void fetch_record(int chunk, int next_chunk) {
     ChunkRecord& record = record_of(chunk);
-    if constexpr (Part & kWriting) {
-      const int member = team_member();
-      two_terms_ = next_two_terms_ != 0;
-      if (two_terms_) low_[0] = by_words(record.low.chunks[member]);
-      if (two_terms_ && member < kShortColumns)
-        low_[1] = by_words(record.low.chunks[kStagingThreads + member]);
-      high_[0] = by_words(record.high.chunks[member]);
-      const Chunk* factors = reinterpret_cast<const Chunk*>(&record.factors);
-      high_[1] =
-          by_words(*(member < kShortColumns ? &record.high.chunks[kStagingThreads + member]
-                                            : &factors[lesser(member - kShortColumns, kFactorChunks - 1)]));
-    }
-    keys_.template fetch_record<Part>(record, two_terms_);
+    const int member = team_member();
+    two_terms_ = next_two_terms_ != 0;
+    if (two_terms_) low_[0] = by_words(record.low.chunks[member]);
+    if (two_terms_ && member < kShortColumns) low_[1] = by_words(record.low.chunks[kStagingThreads + member]);
+    high_[0] = by_words(record.high.chunks[member]);
+    const Chunk* factors = reinterpret_cast<const Chunk*>(&record.factors);
+    high_[1] =
+        by_words(*(member < kShortColumns ? &record.high.chunks[kStagingThreads + member]
+                                          : &factors[lesser(member - kShortColumns, kFactorChunks - 1)]));
+    keys_.fetch_record(record, two_terms_);
     // One fetch early, because it decides what that fetch reads.
-    if constexpr (Part & kWriting) next_two_terms_ = record_of(next_chunk).factors.second_terms;
+    next_two_terms_ = record_of(next_chunk).factors.second_terms;
   }
 
   template <Half Part, class Staged>

@@ -60,7 +60,7 @@ class ChunkState {
   template <class Visit>
   HRX_DEVICE void for_each_stored(const Tensor<4>& states, const ScanWork& work, const Visit& visit) {
     const int first_key = accumulator_column(pinned(lane_index()), 0);
-    const int first_value = work.first_column + value_column(0);
+    const int first_value = work.first_column + value_column<Config::columns>(0);
     char* first = locate(states, work.sequence.state_slot, work.head, first_key, first_value);
     const auto walk = [&](i64 key_stride_bytes, i64 value_stride_bytes, int keys,
                           int values) HRX_INLINE_LAMBDA {
@@ -127,7 +127,8 @@ class ChunkState {
   // a beta v
   static HRX_DEVICE void load_gained_values(Staged& chunk, TokenTiles& values) {
     for_each_element(values, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      x = chunk.factors.value_gain[token] * load_whole(chunk.values.at(token, value_column(slot)));
+      x = chunk.factors.value_gain[token] *
+          load_whole(chunk.values.at(token, value_column<Config::columns>(slot)));
     });
   }
 
@@ -238,7 +239,7 @@ class ChunkState {
     add_writes();
     for_each_element(
         output, [&](float& x, int, int token, int) HRX_INLINE_LAMBDA { x *= factors.query_gain[token]; });
-    if (!steep) store_columns(chunk.values, output);
+    store_columns(chunk.values, output);
     GroupProducts::finish<0>(state_);
 
     // By each wave alone: a branch around a group's product into the state makes ptxas serialise them all.

@@ -12,8 +12,13 @@ using TokenTiles = Accumulator[kTokenTiles];
 using PerRow = float[kRowSlots];
 
 // Among the workgroup's columns.
+template <int Columns>
+HRX_DEVICE int first_value_column() {
+  return static_cast<u32>(wave_index()) * kTileSize % Columns;
+}
+template <int Columns>
 HRX_DEVICE int value_column(int slot) {
-  return wave_index() * kTileSize + accumulator_row(lane_index(), slot);
+  return first_value_column<Columns>() + accumulator_row(lane_index(), slot);
 }
 
 template <int Tiles>
@@ -54,8 +59,9 @@ HRX_DEVICE void settle_all(Accumulator (&tiles)[Tiles]) {
 
 template <int Columns>
 HRX_DEVICE void store_columns(FloatTile<kChunkTokens, Columns>& tile, TokenTiles& tokens) {
-  for_each_element(tokens, [&](float x, int, int token, int slot)
-                               HRX_INLINE_LAMBDA { store_whole(tile.at(token, value_column(slot)), x); });
+  for_each_element(tokens, [&](float x, int, int token, int slot) HRX_INLINE_LAMBDA {
+    store_whole(tile.at(token, value_column<Columns>(slot)), x);
+  });
 }
 
 }  // namespace hrx::delta

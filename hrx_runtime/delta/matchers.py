@@ -118,14 +118,15 @@ def _launch_chunked(request: DeltaRequest, plan: Plan, width: int, fields: dict[
 
 
 def _choose_scan(request: DeltaRequest, plan: Plan, shape: str) -> Instance:
+    """All three give the same bits, so this may look at the batch."""
     whole = plan.instance(f"delta_scan_{shape}")
     if shape != "d128" or request.k.dtype == "float32":
         return whole
-    if plan.target.architecture == HOPPER and not turned_off(HOPPER_SCAN):
-        return plan.instance(HOPPER_SCAN)
     split = plan.instance("delta_scan_split_d128")
-    all_at_once = scan_groups(request, split) <= plan.target.compute_units
-    return split if all_at_once and not turned_off(split.name) else whole
+    if scan_groups(request, split) <= plan.target.compute_units and not turned_off(split.name):
+        return split
+    on_hopper = plan.target.architecture == HOPPER and not turned_off(HOPPER_SCAN)
+    return plan.instance(HOPPER_SCAN) if on_hopper else whole
 
 
 def scan_groups(request: DeltaRequest, scan: Instance) -> int:

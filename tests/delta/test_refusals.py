@@ -99,7 +99,8 @@ def plan_for(architecture, batch=1, tokens=1, v_heads=1, dk=128, dtype="float16"
 @pytest.mark.parametrize(
     ("architecture", "shape", "kernel"),
     [
-        ("sm_90", {"tokens": 16}, "delta_scan_hopper_d128"),
+        ("sm_90", {"tokens": 16, "v_heads": 33}, "delta_scan_split_d128"),
+        ("sm_90", {"tokens": 16, "v_heads": 34}, "delta_scan_hopper_d128"),
         ("sm_90", {"tokens": 16, "dtype": "float32"}, "delta_scan_d128"),
         ("sm_90", {"tokens": 16, "dk": 64}, "delta_scan_d64"),
         ("sm_100", {"tokens": 16, "v_heads": 33}, "delta_scan_split_d128"),

@@ -18,7 +18,6 @@ from delta_support import (
 from support import FLOAT16, assert_same_bits, each_16_bit_type, needs_gpu, normal
 
 import hrx_runtime as hrx
-from hrx_runtime.delta.api import GATED_DELTA_RULE
 from hrx_runtime.delta.reference import gated_delta_rule_reference
 
 BOUNDARIES = np.cumsum([0, 1, 0, 70, 15, 16, 0, 32, 3, 33, 0])
@@ -50,20 +49,22 @@ def test_neighbours_in_the_batch_change_no_bit(backend, rng, tokens, width):
 
 
 @each_16_bit_type
-def test_the_split_scan_gives_the_bits_of_the_whole_one(backend, rng, monkeypatch, dtype):
-    inputs = random_inputs(rng, 110, dk=128, dv=88, dtype=dtype)
+@pytest.mark.parametrize("state_size", [0, 1, 1e-12, 1e12])
+def test_every_scan_gives_the_same_bits(backend, rng, monkeypatch, dtype, state_size):
+    """On sm_90, the second is Hopper's."""
+    inputs = random_inputs(rng, 1100 if backend.on_gpu else 110, dk=128, dv=88, dtype=dtype)
     inputs[1][:, 32:64] += 3 * inputs[1][:, :1]  # a precise chunk
     inputs[2][:, 70] *= 1e4  # and a steep one
-    inputs[3][:, 71] = -30
+    inputs[3][:, [0, 71]] = -30
     inputs[2][:, 71:] /= 100
-    results = []
-    for disabled, scan in (("*hopper*", "delta_scan_split_d128"), ("*hopper* *split*", "delta_scan_d128")):
+    options = {"initial_state": state_size * random_state(rng, inputs)}
+    results, scans = [], []
+    for disabled in ("", "*split*", "*hopper* *split*"):
         monkeypatch.setenv("HRX_DISABLE", disabled)
-        GATED_DELTA_RULE.dispatcher.forget_plans()
-        assert backend.explain(hrx.gated_delta_rule, *inputs).kernels[-1] == scan
-        results.append(assert_accurate(backend, inputs))
-    GATED_DELTA_RULE.dispatcher.forget_plans()
-    assert_same_bits(*results)
+        scans.append(backend.explain(hrx.gated_delta_rule, *inputs, **options).kernels[-1])
+        results.append(assert_accurate(backend, inputs, **options))
+        assert_same_bits(results[-1], results[0])
+    assert scans[::2] == ["delta_scan_split_d128", "delta_scan_d128"]
 
 
 def test_split_and_whole_heads_give_the_same_bits(backend, rng):

@@ -54,7 +54,8 @@ def test_each_new_decision_is_logged_once(rng, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("disabled", "scan"),
     [
-        ("", "delta_scan_hopper_d128"),
+        ("", "delta_scan_split_d128"),
+        ("*split*", "delta_scan_hopper_d128"),
         ("*hopper*", "delta_scan_split_d128"),
         ("*hopper* *split*", "delta_scan_d128"),
     ],
