@@ -7,6 +7,7 @@
 #include "attention/params.h"
 #include "dispatcher.h"
 #include "dlpack.h"
+#include "gradients/row_division.h"
 #include "interception.h"
 #include "replay.h"
 
@@ -201,6 +202,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("attention_keys_in_each_split", hrx::attention::keys_in_each_split);
   module.def("attention_is_thin", hrx::attention::is_thin);
   module.def("attention_row_tiles", hrx::attention::row_tiles);
+  module.def("attention_row_splits", hrx::gradients::row_splits);
+  module.def("attention_most_row_splits", hrx::gradients::most_row_splits);
   module.def("attention_divide",
              [](hrx::u32 n, int inverse, int shift) { return hrx::attention::divide(n, {inverse, shift}); });
   module.attr("SCHEDULE_COLUMNS") = static_cast<int>(hrx::attention::kScheduleColumns);

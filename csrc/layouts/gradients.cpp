@@ -7,7 +7,9 @@ namespace hrx::gradients {
 
 HRX_DECLARE_LAYOUT(AttentionBackwardParams, HRX_FORWARD(AttentionParams), HRX_MEMBER(grad_out),
                    HRX_MEMBER(grad_lse), HRX_MEMBER(grad_mean), HRX_MEMBER(grad_q), HRX_MEMBER(grad_k),
-                   HRX_MEMBER(grad_v), HRX_MEMBER(grad_gate), HRX_MEMBER(row_terms), HRX_MEMBER(sink_terms));
+                   HRX_MEMBER(grad_v), HRX_MEMBER(grad_gate), HRX_MEMBER(row_terms), HRX_MEMBER(sink_terms),
+                   HRX_MEMBER(partial_sums), HRX_MEMBER(filling_tiles), HRX_MEMBER(tile_keys),
+                   HRX_MEMBER(sequence_slots));
 HRX_DECLARE_LAYOUT(ColumnSumsParams, HRX_MEMBER(terms), HRX_MEMBER(sums), HRX_MEMBER(rows));
 HRX_DECLARE_LAYOUT(NormBackwardParams, HRX_FORWARD(NormParams), HRX_MEMBER(grad_out), HRX_MEMBER(grad_x),
                    HRX_MEMBER(grad_gate), HRX_MEMBER(weight_terms));

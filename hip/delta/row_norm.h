@@ -9,6 +9,12 @@ namespace hrx::delta {
 // One instruction on every target: the absolute value is an operand modifier.
 HRX_DEVICE float raised_to_cover(float peak, float x) { return max_number(peak, __builtin_fabsf(x)); }
 
+HRX_DEVICE float peak_of(const Run& run, float peak = 0) {
+  HRX_UNROLL
+  for (const float x : run.value) peak = raised_to_cover(peak, x);
+  return peak;
+}
+
 // A power of two and its inverse; scaling by either is exact.
 struct Unit {
   float size, inverse;
@@ -46,16 +52,11 @@ struct RowLength {
 template <int Lanes, class RunOf>
 HRX_DEVICE RowLength measure_row(int pieces, const RunOf& run_of, float least_peak = 0) {
   float peak = least_peak, squares = 0;
-  for (int piece = 0; piece < pieces; ++piece) {
-    const Run run = run_of(piece);
-    HRX_UNROLL
-    for (const float x : run.value) peak = raised_to_cover(peak, x);
-  }
+  for (int piece = 0; piece < pieces; ++piece) peak = peak_of(run_of(piece), peak);
   const Unit unit = Unit::fitting<0>(lanes_max<Lanes>(peak));
   for (int piece = 0; piece < pieces; ++piece) {
     const Run run = scaled(run_of(piece), unit.inverse);
-    HRX_UNROLL
-    for (const float x : run.value) squares = fused(x, x, squares);
+    squares = add_dot(squares, run, run);
   }
   return {unit, lanes_sum<Lanes>(squares)};
 }

@@ -65,6 +65,26 @@ struct TileSlots {
   }
 };
 
+// The tile that has a slot. A spare slot's is empty.
+template <int Tokens>
+struct Span {
+  Sequence sequence;
+  int first, end;
+
+  HRX_DEVICE Span(const Sequences& all, int slot) : sequence(TileSlots<Tokens>::owner(all, slot)) {
+    first = (slot - TileSlots<Tokens>::first_of(all, sequence)) * Tokens;
+    end = first < 0 ? first : lesser(first + Tokens, sequence.length);
+  }
+
+  HRX_DEVICE int tokens() const { return end - first; }
+
+  // `token` counts from the span's first.
+  template <int Rank>
+  HRX_DEVICE char* row(const Tensor<Rank>& tensor, int token, int head) const {
+    return locate(tensor, sequence.batch, sequence.first_token + first + token, head);
+  }
+};
+
 // How many of a sequence's first tokens the chunked kernels take; the recurrent kernel takes the rest. It
 // follows from the sequence's own length, which keeps its bits independent of its neighbours.
 HRX_DEVICE int chunked_tokens(const DeltaParams& p, const Sequence& sequence) {

@@ -18,7 +18,6 @@ class FlashBackward {
   using HeldTile = RowTile<Shape::kRows, Shape::kHeadDim>;
   using PassingTile = DualTile<Shape::kSteps, Shape::kHeadDim, Shape::kHeadDim>;
   static constexpr int kStages = Config::stages, kAhead = Config::operands_ahead;
-  static constexpr int kScoreChunks = sizeof(Scores) / kChunkBytes;
   static_assert(kStages > 1 || kCopiesWaitInRegisters);
 
   struct Stage {
@@ -42,7 +41,7 @@ class FlashBackward {
       }
     }
   };
-  using Exchange = Chunk[Shape::kWaves][kScoreChunks][kWaveSize];
+  using Exchange = typename Scores::Passing[Shape::kWaves];
 
  public:
   using Params = AttentionBackwardParams;
@@ -176,16 +175,13 @@ class FlashBackward {
   static HRX_DEVICE void exchange(Scores (&products)[kProducts], bool makes_slopes, Exchange& parts) {
     static_assert(Shape::kWaveProducts == 1 && Shape::kChannelWaves <= 2, "two terms add in either order");
     constexpr bool kAllNeedSlopes = !Side::kSumsSlopeTile;
-    const auto word = [](Scores& tile, int chunk, int index) HRX_INLINE_LAMBDA -> float& {
-      return tile[chunk / 2 / Shape::kKeyTiles][chunk / 2 % Shape::kKeyTiles].value[chunk % 2 * 4 + index];
-    };
     const auto take = [&](Scores& sums, int wave, bool adds) HRX_INLINE_LAMBDA {
       HRX_UNROLL
-      for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
+      for (int chunk = 0; chunk < Scores::kLaneChunks; ++chunk) {
         const Chunk part = load_whole(parts[wave][chunk][lane_index()]);
         HRX_UNROLL
         for (int i = 0; i < 4; ++i) {
-          float& sum = word(sums, chunk, i);
+          float& sum = sums.in_chunk(chunk, i);
           sum = adds ? sum + bit_cast<float>(part.word[i]) : bit_cast<float>(part.word[i]);
         }
       }
@@ -196,15 +192,7 @@ class FlashBackward {
       for (int part = 0; part < Shape::kChannelWaves; ++part)
         take(products[product], first_wave + part, part > 0);
     };
-    if (kAllNeedSlopes || Shape::kChannelWaves > 1 || !makes_slopes) {
-      HRX_UNROLL
-      for (int chunk = 0; chunk < kScoreChunks; ++chunk) {
-        Chunk part;
-        HRX_UNROLL
-        for (int i = 0; i < 4; ++i) part.word[i] = bit_cast<u32>(word(products[0], chunk, i));
-        store_whole(parts[wave_index()][chunk][lane_index()], part);
-      }
-    }
+    if (kAllNeedSlopes || Shape::kChannelWaves > 1 || !makes_slopes) products[0].pass_on(parts[wave_index()]);
     barrier();
     if constexpr (kAllNeedSlopes) {
       take_whole(kScore);

@@ -37,11 +37,8 @@ struct GeneralBackward {
     for (int run = 0; run * kChunkSize < tensor.extent[kChannel]; ++run) {
       const Run other = load_run(tensor, passing, run * kChunkSize);
       HRX_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Run own = load_aligned_floats(&shared.held[product][row][run]);
-        HRX_UNROLL
-        for (int i = 0; i < kChunkSize; ++i) dots[row] = fused(own.value[i], other.value[i], dots[row]);
-      }
+      for (int row = 0; row < kRows; ++row)
+        dots[row] = add_dot(dots[row], load_aligned_floats(&shared.held[product][row][run]), other);
     }
     HRX_UNROLL
     for (int row = 0; row < kRows; ++row) shared.pairs[product][row][thread_index()] = dots[row];
@@ -153,7 +150,7 @@ struct GeneralKeys : GeneralBackward<Config> {
   using Steps = GeneralBackward<Config>;
 
   static HRX_DEVICE void run(const AttentionBackwardParams& p, typename Steps::Shared& shared) {
-    const KeyWork work = find_key_work<Steps::kRows>(p.forward);
+    const KeyWork work = find_key_work(p, Steps::kRows);
     if (work.keys <= 0) return;
     const Sequence& sequence = work.sequence;
     HRX_NO_UNROLL

@@ -36,13 +36,14 @@ class KeySide {
     alignas(kChunkBytes) float terms[kTerms][Shape::kSteps];
   };
 
-  HRX_DEVICE explicit KeySide(const Params& p) : work_(find_key_work<Shape::kRows>(p.forward)) {}
+  HRX_DEVICE explicit KeySide(const Params& p) : work_(find_key_work(p, Shape::kRows)) {}
 
   HRX_DEVICE bool idle() const { return work_.keys <= 0; }
 
   HRX_DEVICE void begin(const Params& p) {
     const int first_key = work_.first_key + agreed(Shape::first_row());
-    rows_left_ = work_.readers(p.forward, work_.first_key, work_.first_key + Shape::kRows - 1);
+    rows_left_ = work_.share_of(work_.readers(p.forward, work_.first_key, work_.first_key + Shape::kRows - 1),
+                                Shape::kSteps);
     see_all_keys_ = p.forward.mask.data
                         ? KeyRange{}
                         : work_.readers(p.forward, first_key + Shape::kWaveRows - 1, first_key);
@@ -120,9 +121,15 @@ class KeySide {
       const bool seen = row_max(seen_[row]) != 0 || all_seen_;
       HRX_UNROLL
       for (int sum = 0; sum < kSums; ++sum) {
-        const bool of_values = weighted_by(sum) == kScore;
-        const Tensor<4>& grad = of_values ? p.grad_v : p.grad_k;
-        const float factor = !seen ? 0 : of_values ? 1 : p.forward.scale;
+        const Tensor<4>& grad = gradient_weighted_by(p, weighted_by(sum));
+        const float factor = !seen ? 0 : weighted_by(sum) == kScore ? 1 : p.forward.scale;
+        if (work_.splits > 1) {
+          float* partial = work_.partial_sum(p, work_.split, index, weighted_by(sum)) + first_channel();
+          sums[sum].each_in_row(row, lane_index(), [&](float x, int channel) HRX_INLINE_LAMBDA {
+            partial[channel] = factor == 0 ? 0 : x * factor;
+          });
+          continue;
+        }
         store_gradient_row<typename Shape::Element>(sums[sum], row, factor, grad,
                                                     work_.locate_key(grad, work_.first_key + index),
                                                     first_channel(), index < work_.keys);

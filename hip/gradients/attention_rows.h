@@ -88,8 +88,7 @@ struct AttentionRows {
     for (int channel = own.item * kChunkSize; channel < channels; channel += kLanes * kChunkSize) {
       const Run out = load_run(forward.out, row(forward.out), channel);
       Run grad = load_run(p.grad_out, row(p.grad_out), channel);
-      HRX_UNROLL
-      for (int i = 0; i < kChunkSize; ++i) delta = fused(grad.value[i], out.value[i], delta);
+      delta = add_dot(delta, grad, out);
       if (forward.gate.data) {
         Run gate = load_run(forward.gate, row(forward.gate), channel);
         HRX_UNROLL
@@ -103,11 +102,40 @@ struct AttentionRows {
       if (p.grad_mean.data != p.grad_out.data)
         store_run(p.grad_mean, row(p.grad_mean), channel, scaled(grad, forward.v_scale));
     }
+    // The score of a query's only key has no gradient, as plain autograd finds exactly. Here that needs the
+    // very numbers that the slope is made of.
+    const bool rounds_again =
+        forward.gate.data || forward.v_scale != 1 || p.grad_mean.dtype != p.grad_out.dtype;
+    if (const char* v = rounds_again ? only_value(reread(p).forward, own) : nullptr) {
+      delta = 0;
+      for (int channel = own.item * kChunkSize; channel < channels; channel += kLanes * kChunkSize)
+        delta =
+            add_dot(delta, load_run(p.grad_mean, row(p.grad_mean), channel), load_run(forward.v, v, channel));
+    }
     delta = lanes_sum<kLanes>(delta);
     if (!own.in_range || own.item != 0) return;
     if (p.grad_lse.data) delta -= load_float(row(p.grad_lse), p.grad_lse.dtype);
     const float lse = at<float>(row(forward.lse));
     at<RowTerms>(row(p.row_terms)) = lse == -kInfinity ? RowTerms{} : RowTerms{{0, -delta}, lse, 0};
+  }
+
+  // The row of v that has all of a query's weight, if it sees one key and no sink. All lanes call this
+  // together.
+  static HRX_DEVICE const char* only_value(const AttentionParams& p, const GridItem& own) {
+    const int batch = p.cu_seqlens_q.data ? owner_of_token(p, own.token) : own.batch;
+    const Sequence sequence = read_sequence(p, own.in_range ? batch : 0);
+    const int token = own.token - sequence.q_start;
+    const bool looks =
+        own.in_range && token >= 0 && token < sequence.q_len && sink_state(p.sinks, own.head).empty();
+    const KeyRange keys = looks ? sequence.window(p, token, token) : KeyRange{};
+    u32 found = 0, last = 0;
+    HRX_NO_UNROLL
+    for (int key = keys.begin + own.item; key < keys.end && found < 2; key += kLanes) {
+      if (finish_score(p, sequence, {token, own.head}, key, 0) != kHidden) ++found, last = key;
+    }
+    const int count = sum_over_lanes<kLanes>(found).total, key = sum_over_lanes<kLanes>(last).total;
+    if (count != 1) return nullptr;
+    return locate(p.v, sequence.batch, sequence.kv_start + key, divide(own.head, p.by_head_ratio));
   }
 };
 

@@ -66,22 +66,9 @@ HRX_DEVICE void scale_and_cap(const AttentionParams& p, Scores& scores, Scores& 
 template <class Element, int RowTiles, int ColumnTiles>
 HRX_DEVICE void store_gradient_row(FloatTile<RowTiles, ColumnTiles>& sums, int row, float factor,
                                    const Tensor<4>& tensor, char* address, int first_channel, bool stores) {
-  constexpr int kLaneRuns = ColumnTiles / kRowSlots;
-  float results[kLaneRuns * kChunkSize];
-  int count = 0;
-  sums.each_in_row(
-      row, 0, [&](float sum, int) HRX_INLINE_LAMBDA { results[count++] = factor == 0 ? 0 : sum * factor; });
-  HRX_UNROLL
-  for (int run = 0; run < kLaneRuns; ++run) {
-    Chunk chunk;
-    HRX_UNROLL
-    for (int i = 0; i < 4; ++i)
-      chunk.word[i] = pack_pair_to_even<Element>(results[8 * run + 2 * i], results[8 * run + 2 * i + 1]);
-    gather_run(chunk.word);
-    const int channel = first_channel + run * kRowSlots * kTileSize + run_column(lane_index());
-    if (stores && channel < tensor.extent[kChannel])
-      store_whole(at<Chunk>(address + channel * sizeof(u16)), chunk);
-  }
+  sums.template store_row<Element>(
+      row, address + first_channel * sizeof(u16), stores ? tensor.extent[kChannel] - first_channel : 0,
+      [&](float sum) HRX_INLINE_LAMBDA { return factor == 0 ? 0 : sum * factor; });
 }
 
 }  // namespace hrx::gradients

@@ -2,8 +2,10 @@
 // until each of the tile's inputs has met all of its outputs.
 #pragma once
 
+#include "delta/row_norm.h"
+#include "delta/sequences.h"
 #include "gradients/activations.h"
-#include "gradients/delta_spans.h"
+#include "gradients/params.h"
 
 namespace hrx::gradients {
 
@@ -18,7 +20,7 @@ struct ConvBackward {
     const int channels = forward.weight.extent[0], past_tokens = forward.weight.extent[1] - 1;
     const int groups = ceil_div(channels, kThreads), slot = group_index() / groups;
     const int channel = group_index() % groups * kThreads + thread_index();
-    const Span<Config::tokens> tile(forward.sequences, slot);
+    const delta::Span<Config::tokens> tile(forward.sequences, slot);
     const delta::Sequence& sequence = tile.sequence;
     if (channel >= channels) return;
 

@@ -79,21 +79,7 @@ HRX_DEVICE Directions& directions_of(const Params& p, int slot, int key_head) {
   return at<Directions>(locate(p.key_records, slot, key_head));
 }
 
-// The chunk that has a slot. A spare slot's has no tokens.
-struct SlotChunk {
-  Sequence sequence;
-  int first, tokens;
-
-  HRX_DEVICE SlotChunk(const Sequences& all, int slot) : sequence(ChunkSlots::owner(all, slot)) {
-    first = (slot - ChunkSlots::first_of(all, sequence)) * kChunkTokens;
-    tokens = first < 0 ? 0 : lesser(sequence.length - first, kChunkTokens);
-  }
-
-  template <int Rank>
-  HRX_DEVICE char* row(const Tensor<Rank>& tensor, int token, int head) const {
-    return locate(tensor, sequence.batch, sequence.first_token + first + token, head);
-  }
-};
+using SlotChunk = Span<kChunkTokens>;
 
 // A TileCopy's start, from packed rows.
 template <class Copy, class Tile>
@@ -104,13 +90,6 @@ HRX_DEVICE void start_packed(Copy& copy, Tile& tile, const void* first,
                      static_cast<u32>(row * row_stride_bytes)};
   };
   copy.start(tile, source, Tile::kChunks);
-}
-
-HRX_DEVICE float peak_of(const Run& run) {
-  float peak = 0;
-  HRX_UNROLL
-  for (const float x : run.value) peak = raised_to_cover(peak, x);
-  return peak;
 }
 
 }  // namespace hrx::delta::backward

@@ -2,6 +2,7 @@
 // A wave holds 16 of them, transposed as in delta/column_tiles.h.
 #pragma once
 
+#include "delta/column_tiles.h"
 #include "gradients/delta_chunk.h"
 
 namespace hrx::delta::backward {
@@ -92,31 +93,13 @@ class Sweeper {
     }
   };
 
-  // Among the workgroup's.
-  static HRX_DEVICE int column(int slot) {
-    return wave_index() * kTileSize + accumulator_row(lane_index(), slot);
-  }
-
-  // `body(element, its index in this lane, its token, its row slot)`.
-  template <class Body>
-  static HRX_DEVICE void each(Tokens& tokens, const Body& body) {
-    HRX_UNROLL
-    for (int index = 0; index < kTokenTiles * Accumulator::kElements; ++index) {
-      const int tile = index / Accumulator::kElements, e = index % Accumulator::kElements;
-      body(tokens[0][tile].value[e], index, tile * kTileSize + accumulator_column(lane_index(), e),
-           row_slot(e));
-    }
-  }
-  static HRX_DEVICE float of(const Tokens& tokens, int index) {
-    return tokens[0][index / Accumulator::kElements].value[index % Accumulator::kElements];
-  }
-
   template <class Body>
   HRX_DEVICE void each_stored(const Tensor<4>& states, const Body& body) {
     if (!states.data) return;
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
-      const int value = first_column_ + column(slot), first_key = accumulator_column(pinned(lane_index()), 0);
+      const int value = first_column_ + value_column<kColumns>(slot),
+                first_key = accumulator_column(pinned(lane_index()), 0);
       char* first = locate(states, sequence_.index, head_, first_key, value);
       const int keys = value < states.extent[kStateValue] ? states.extent[kStateKey] - first_key : 0;
       state_.each_in_row(slot, 0, [&](float& held, int key) HRX_INLINE_LAMBDA {
@@ -161,7 +144,8 @@ class Sweeper {
         runs[count / kChunkSize].value[count % kChunkSize] = x;
         ++count;
       });
-      Chunk* row = &sweep.state[first_column_ + column(slot)][run_column(lane_index()) / kChunkSize];
+      Chunk* row =
+          &sweep.state[first_column_ + value_column<kColumns>(slot)][run_column(lane_index()) / kChunkSize];
       HRX_UNROLL
       for (int run = 0; run < kWidthTiles / kRowSlots; ++run) {
         Chunk chunk = to_float16(runs[run]);
@@ -194,7 +178,8 @@ class Sweeper {
   }
 
   static HRX_DEVICE Tokens weighted(Tokens tokens, const float (&weights)[kChunkTokens], float factor) {
-    each(tokens, [&](float& x, int, int token, int) HRX_INLINE_LAMBDA { x = x * weights[token] * factor; });
+    for_each_element(
+        tokens[0], [&](float& x, int, int token, int) HRX_INLINE_LAMBDA { x = x * weights[token] * factor; });
     return tokens;
   }
 
@@ -211,8 +196,9 @@ class Sweeper {
       return stage.keys.right_operand(tile * kTileSize, step * kTileSize);
     });
     store_state(sweep);
-    each(inputs, [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
-      x = bit_cast<float>(stage.values.chunk(token, column(slot) / 4).word[column(slot) % 4]);
+    for_each_element(inputs[0], [&](float& x, int, int token, int slot) HRX_INLINE_LAMBDA {
+      x = bit_cast<float>(
+          stage.values.chunk(token, value_column<kColumns>(slot) / 4).word[value_column<kColumns>(slot) % 4]);
     });
     const Unit within =
         Unit::fitting<kBoundBits>(lesser(fused(factors.entry_decay, bound_, factors.inputs), kFloatMax));
@@ -221,18 +207,19 @@ class Sweeper {
       arriving.map([&](float x, int) HRX_INLINE_LAMBDA { return x * within.inverse; });
       arriving = through_triangle(arriving, stage.triangles, kChunkTokens);
     }
-    each(y, [&](float& x, int index, int token, int) HRX_INLINE_LAMBDA {
-      x = fused(x * factors.recall[token], unit_, of(arriving, index) * (kGoesBack ? within.size : 1));
+    for_each_element(y[0], [&](float& x, int index, int token, int) HRX_INLINE_LAMBDA {
+      x = fused(x * factors.recall[token], unit_,
+                element(arriving[0], index) * (kGoesBack ? within.size : 1));
     });
-    const Tokens overlap = through_triangle(weighted(y, factors.beta, within.inverse), stage.triangles, 0);
+    Tokens overlap = through_triangle(weighted(y, factors.beta, within.inverse), stage.triangles, 0);
 
     const float decayed_unit = factors.decay * unit_;
     const Unit next = move_bound(fused(factors.decay, bound_, factors.lasting_inputs));
     state_.map([factor = decayed_unit * next.inverse](float x, int) HRX_INLINE_LAMBDA { return x * factor; });
     if constexpr (kGoesBack) write_along(stage.queries, weighted(inputs, factors.query, next.inverse));
-    each(y, [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
-      x = fused(-of(overlap, index), within.size, x);
-      sweep.values[token][first_column_ + column(slot)] = x;
+    for_each_element(y[0], [&](float& x, int index, int token, int slot) HRX_INLINE_LAMBDA {
+      x = fused(-element(overlap[0], index), within.size, x);
+      sweep.values[token][first_column_ + value_column<kColumns>(slot)] = x;
     });
     write_along(stage.keys.columns(), weighted(y, factors.write, next.inverse));
   }

@@ -36,7 +36,7 @@ class Solve {
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     const int heads = p.forward.v.extent[kHead], slot = group_index() / heads, head = group_index() % heads;
     const SlotChunk chunk(p.forward.sequences, slot);
-    if (chunk.tokens <= 0) return;
+    if (chunk.tokens() <= 0) return;
     if (wave_index() == 0) stage_gates(p.forward, chunk, head, shared);
     HRX_NO_UNROLL
     for (int side = 0; side < kSides; ++side) stage_directions(reread(p), chunk, slot, head, side, shared);
@@ -56,12 +56,12 @@ class Solve {
 
  private:
   static HRX_DEVICE void stage_gates(const DeltaParams& p, const SlotChunk& chunk, int head, Shared& shared) {
-    const int i = lane_index(), token = lesser(i, chunk.tokens - 1);
+    const int i = lane_index(), token = lesser(i, chunk.tokens() - 1);
     const float gate = kLog2E * load_float(chunk.row(p.g, token, head), p.g.dtype);
     const float beta = load_float(chunk.row(p.beta, token, head), p.beta.dtype);
-    const float log2_gate = i < chunk.tokens ? greater(gate, kLeastLog2Gate) : 0;
+    const float log2_gate = i < chunk.tokens() ? greater(gate, kLeastLog2Gate) : 0;
     shared.log2_decays[i] = sum_over_lanes(log2_gate).before + log2_gate;
-    shared.betas[i] = i < chunk.tokens ? beta : 0;
+    shared.betas[i] = i < chunk.tokens() ? beta : 0;
   }
 
   static HRX_DEVICE void load_rows(const Tensor<4>& tensor, const SlotChunk& chunk, int head, Runs& runs) {

@@ -42,7 +42,7 @@ class TokenGradients {
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     const int key_heads = p.forward.k.extent[kHead];
     TokenGradients tokens(p, group_index() / key_heads, group_index() % key_heads);
-    if (tokens.chunk_.tokens <= 0) return;
+    if (tokens.chunk_.tokens() <= 0) return;
     HRX_NO_UNROLL
     for (int member = 0; member * key_heads < p.forward.v.extent[kHead]; ++member)
       tokens.add_head(p, value_head_of(reread(p).forward, tokens.key_head_, member), shared);
@@ -94,6 +94,8 @@ class TokenGradients {
     }
     const float log2_decay = shared.log2_decays[kChunkTokens - 1];
     overlap = overlap * (exp2_fast(log2_decay) * units[kForwards]) * units[kBackwards];
+    if (HRX_RARELY(chunk_.sequence.length <= kChunkTokens))
+      overlap = overlap_of_ends(reread(p), head, exp2_fast(log2_decay));
     HRX_UNROLL
     for (int term = 0; term < kTerms; ++term) {
       sums[term].map([&](float x, int row) HRX_INLINE_LAMBDA {
@@ -106,6 +108,24 @@ class TokenGradients {
     add_pairs(directions, shared.loop.stages[slabs & (kStages - 1)], pair_units, overlap, sums, shared);
     barrier();
     if (wave_index() == 0) store_gates(reread(p), head, shared);
+  }
+
+  // From the caller's float32 arrays. Plain autograd's error grows with the tokens, and over so few would be
+  // under that of the float16 copies.
+  HRX_DEVICE float overlap_of_ends(const Params& p, int head, float decay) const {
+    HRX_SIDE_PATH("one chunk");
+    const Tensor<4>&first = p.forward.initial_state, &last = p.grad_final_state;
+    const int channel = pinned(own_run()) * kChunkSize;
+    float overlap = 0;
+    if (!first.data || !last.data || channel >= first.extent[kStateValue]) return overlap;
+    HRX_NO_UNROLL
+    for (int key = own_row(0); key < first.extent[kStateKey]; key += kRowStep) {
+      const auto run = [&](const Tensor<4>& states) HRX_INLINE_LAMBDA {
+        return load_run(states, locate(states, chunk_.sequence.index, head, key), channel);
+      };
+      overlap = add_dot(overlap, scaled(run(first), decay), run(last));
+    }
+    return overlap;
   }
 
   // Each row goes in a unit of its own. This also finds dv and dbeta.
@@ -127,7 +147,7 @@ class TokenGradients {
     const float log2_decay = record.log2_decays[lane_index()];
     HRX_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
-      if (in_row && own_row(i) < chunk_.tokens)
+      if (in_row && own_row(i) < chunk_.tokens())
         rows[i][kOfQuery] = load_run(p.grad_out, chunk_.row(p.grad_out, own_row(i), head), channel);
     }
     if (wave_index() == 0) shared.log2_decays[lane_index()] = log2_decay;
@@ -143,12 +163,8 @@ class TokenGradients {
                     to_float16(scaled(rows[i][term], unit.inverse)));
         if (own_run() == 0) shared.factors[term][token] = factors[term] * unit.size;
       }
-      float grad_beta = 0;
-      HRX_UNROLL
-      for (int c = 0; c < kChunkSize; ++c)
-        grad_beta = fused(rows[i][kOfReader].value[c], rows[i][kOfWriter].value[c], grad_beta);
-      grad_beta = lanes_sum<kWidthRuns>(grad_beta);
-      if (token >= chunk_.tokens) continue;
+      const float grad_beta = lanes_sum<kWidthRuns>(add_dot(0, rows[i][kOfReader], rows[i][kOfWriter]));
+      if (token >= chunk_.tokens()) continue;
       if (own_run() == 0) store_float(chunk_.row(p.grad_beta, token, head), p.grad_beta.dtype, grad_beta);
       if (in_row)
         store_run(p.grad_v, chunk_.row(p.grad_v, token, head), channel, scaled(rows[i][kOfReader], betas[i]));
@@ -281,7 +297,7 @@ class TokenGradients {
       of_chunk += shared.chunk_terms[wave];
     }
     const float sum = of_chunk + (sum_over_lanes(own).before + own);
-    if (token >= chunk_.tokens) return;
+    if (token >= chunk_.tokens()) return;
     const bool forgets = exp_fast(load_float(chunk_.row(p.forward.g, token, head), p.forward.g.dtype)) == 0;
     store_float(chunk_.row(p.grad_g, token, head), p.grad_g.dtype,
                 forgets ? 0 : sum);  // exactly, not within rounding
@@ -304,15 +320,12 @@ class TokenGradients {
       const Run direction = widen(load_whole(directions.rows[side][token][own_run()]), DType::float16);
       const float gain = directions.gains[side][token], scale = directions.scales[side][token];
       Run total = shared.results[side].load(token, own_run());
-      float along = 0;
-      HRX_UNROLL
-      for (int c = 0; c < kChunkSize; ++c) along = fused(direction.value[c], total.value[c], along);
-      along = lanes_sum<kWidthRuns>(along) * gain * gain;
+      const float along = lanes_sum<kWidthRuns>(add_dot(0, direction, total)) * gain * gain;
       HRX_UNROLL
       for (int c = 0; c < kChunkSize; ++c)
         total.value[c] = fused(-along, direction.value[c], total.value[c]) * scale;
       const Tensor<4>& grad = side == kKeys ? p.grad_k : p.grad_q;
-      if (token < chunk_.tokens && channel < grad.extent[kChannel])
+      if (token < chunk_.tokens() && channel < grad.extent[kChannel])
         store_run(grad, chunk_.row(grad, token, key_head_), channel, total);
     }
   }

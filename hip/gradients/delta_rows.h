@@ -28,7 +28,7 @@ class DeltaRows {
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
     const int blocks = ceil_div(p.forward.k.extent[kChannel], kRows), heads = p.forward.v.extent[kHead];
     const int head = group_index() / blocks, slot = head / heads;
-    const Span<Config::span_tokens> span(p.forward.sequences, slot);
+    const delta::Span<Config::span_tokens> span(p.forward.sequences, slot);
     if (span.first >= span.end) return;
     HRX_NO_UNROLL
     for (int column = 0; column < p.forward.v.extent[kChannel]; column += kColumns) {

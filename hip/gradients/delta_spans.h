@@ -92,20 +92,6 @@ class ArrivingRows {
   LateRun queries_[kRounds], keys_[kRounds], gates_[kRounds];
 };
 
-// The span that has a slot. A spare slot's is empty.
-template <int SpanTokens>
-struct Span {
-  using Slots = delta::TileSlots<SpanTokens>;
-  delta::Sequence sequence;
-  int first, end;
-
-  HRX_DEVICE Span(const delta::Sequences& all, int slot) : sequence(Slots::owner(all, slot)) {
-    const int index = slot - Slots::first_of(all, sequence);
-    first = index * SpanTokens;
-    end = index < 0 ? first : lesser(first + SpanTokens, sequence.length);
-  }
-};
-
 // Floats that move to or from LDS in one access.
 template <int Count>
 struct alignas(Count * sizeof(float)) Floats {

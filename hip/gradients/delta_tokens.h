@@ -91,7 +91,7 @@ struct DeltaDecays {
   static HRX_DEVICE void run(const Params& p, Shared&) {
     const Tensor<4>& g = p.forward.g;
     const int decays = g.extent[kHead] * g.extent[kChannel], groups = ceil_div(decays, kThreads);
-    const Span<Config::span_tokens> span(p.forward.sequences, group_index() / groups);
+    const delta::Span<Config::span_tokens> span(p.forward.sequences, group_index() / groups);
     const int decay = group_index() % groups * kThreads + thread_index();
     if (decay >= decays) return;
     const auto element = [&](const Tensor<4>& tensor, int token) HRX_INLINE_LAMBDA {

@@ -14,6 +14,11 @@ struct AttentionBackwardParams {
   Tensor<4> grad_q, grad_k, grad_v, grad_gate;
   Tensor<4> row_terms;   // [batch, token, head, a RowTerms]
   Tensor<2> sink_terms;  // [token of the batch, head], float32
+
+  // For row_division.h. With no tiles to fill, nothing is split.
+  Tensor<4> partial_sums;  // [slot, KV head, (key of the tile, Product), channel], float32
+  int filling_tiles, tile_keys;
+  int sequence_slots;  // of partial_sums; with 0, each packed sequence has as many as its rows could need
 };
 
 struct ColumnSumsParams {

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from .. import _native
 from ..attn.arguments import Fields, prepare
 from ..attn.division import EVERY_SEQUENCE, SplitRule
 from ..attn.kernels import MATRIX_TYPES
@@ -22,6 +23,8 @@ LAYOUT = "AttentionBackwardParams"
 MATRIX_HEADS = (64, 128, 256)
 GENERAL_HEADS = (256, 1024)
 ROW_TERMS = 4
+FILLING_ROUNDS = 1.5
+"""Of workgroups on the GPU. A causal mask gives the first keys twice the mean work; later ones fill in."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ def _match(
         plan.launch(kernel, items, LAYOUT, **of_forward(divided), **own)
 
     attend(call, queries, EVERY_SEQUENCE, SplitRule(), launch_queries)
-    plan.launch(keys, _key_slots(forward, keys.constants["rows"]) * forward.kv_heads, LAYOUT, **fields)
+    _launch_keys(forward, plan, keys, fields)
     if isinstance(sink_terms := own.get("sink_terms"), Operand):
         sum_columns(plan, sink_terms, gradients["grad_sinks"])
     return None
@@ -126,11 +129,42 @@ def _own_fields(request: BackwardRequest, plan: Plan, access: Access) -> Fields:
     return fields
 
 
-def _key_slots(forward: AttentionRequest, tile_keys: int) -> int:
-    """As `find_key_work` in hip/gradients/key_work.h numbers them."""
-    if forward.cu_seqlens_k:
-        return forward.capacity // tile_keys + forward.sequences + 1
-    return forward.sequences * ceil_div(forward.capacity, tile_keys)
+def _launch_keys(forward: AttentionRequest, plan: Plan, kernel: Instance, fields: Fields) -> None:
+    """With the slots that `find_key_work` in hip/gradients/key_work.h numbers."""
+    tile_keys, packed = kernel.constants["rows"], bool(forward.cu_seqlens_k)
+    if packed:
+        slots = forward.capacity // tile_keys + forward.sequences + 1
+    else:
+        slots = forward.sequences * ceil_div(forward.capacity, tile_keys)
+    resident = kernel.constants.get("resident_groups", 0) * plan.target.compute_units
+    filling_tiles = math.ceil(FILLING_ROUNDS * resident / forward.kv_heads)
+    sequence_slots = _sequence_splits(forward, tile_keys, filling_tiles)
+    if not sequence_slots:
+        plan.launch(kernel, slots * forward.kv_heads, LAYOUT, **fields)
+        return
+
+    split_slots = forward.sequences * sequence_slots
+    by_rows = _native.attention_most_row_splits(tile_keys, forward.q_len * forward.head_ratio)
+    if forward.packed and by_rows < split_slots:
+        split_slots, sequence_slots = by_rows, 0
+    shape = (split_slots, forward.kv_heads, 2 * tile_keys, kernel.constants["head_dim"])
+    fields = fields | {
+        "partial_sums": plan.temporary("partial_sums", "float32", shape),
+        "filling_tiles": filling_tiles,
+        "tile_keys": tile_keys,
+        "sequence_slots": sequence_slots,
+    }
+    for each in (kernel, plan.instance("attention_backward_merge_rows")):
+        plan.launch(each, (slots + split_slots) * forward.kv_heads, LAYOUT, **fields)
+
+
+def _sequence_splits(forward: AttentionRequest, tile_keys: int, filling_tiles: int) -> int:
+    """The most (tile, split) pairs of one sequence, or 0 if none can be split."""
+    rows, tiles = forward.q_len * forward.head_ratio, ceil_div(forward.capacity, tile_keys)
+    known = not (forward.kv_lens or forward.cu_seqlens_k)
+    counts = [tiles] if known else range(1, min(tiles, filling_tiles) + 1)
+    splits = {n: _native.attention_row_splits(filling_tiles, tile_keys, n * tile_keys, rows) for n in counts}
+    return max((count * each for count, each in splits.items() if each > 1), default=0)
 
 
 ATTENTION_BACKWARD = Operation(

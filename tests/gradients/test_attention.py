@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from cache_layouts import offsets, packed
 from gradient_support import assert_accurate_gradients, attention_gradients
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
     BFLOAT16,
@@ -16,6 +16,7 @@ from support import (
     each_16_bit_type,
     each_type,
     normal,
+    picker,
     random_qkv,
     restrided,
 )
@@ -60,12 +61,10 @@ def draw_options(rng, batch, q_heads, q_len, kv_len, dv):
 
 @settings(max_examples=80)
 @given(seed=st.integers(0, 2**32 - 1))
+@example(seed=50312)  # half of the queries see one key
 def test_any_combination(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
+    pick = picker(rng)
     batch, q_len, kv_len = 3, pick(3, 15, 17, 45, 70), int(rng.integers(8, 200))
     heads, dtype = pick((1, 1), (4, 1), (6, 2), (3, 3)), pick(FLOAT16, BFLOAT16, FLOAT32)
     d, dv = pick((64, 64), (32, 96), (128, 128), (192, 128), (264, 40), (50, 21), (72, 72))
@@ -160,6 +159,80 @@ def test_weights_that_lie_on_one_key(backend, rng, dtype, scale, first_keys_bias
     grad_out, arguments = inputs(rng, 60, 60, heads=(2, 1), dtype=dtype)
     mask = first_keys_bias * np.eye(1, 60, dtype=FLOAT32)[None, None]
     check(backend, grad_out, arguments | {"scale": scale, "causal": True, "mask": mask})
+
+
+@each_16_bit_type
+@pytest.mark.parametrize("d", [64, 20])
+@pytest.mark.parametrize(
+    "hiding",
+    [{"kv_lens": [1, 1]}, {"window_size": (0, 0)}, {"mask": np.arange(30).reshape(1, 1, 1, -1) == 19}],
+    ids="".join,
+)
+def test_the_score_of_a_querys_only_key_has_no_gradient(backend, rng, dtype, d, hiding):
+    """A gate and V's scale round the output, which is then no longer that key's v."""
+    grad_out, arguments = inputs(rng, 9, 30, heads=(4, 2), d=d, batch=2, dtype=dtype)
+    options = {"gate": normal(rng, grad_out.shape), "v_scale": 2.5, **hiding}
+    grad_q, grad_k, grad_v, _ = attention_gradients(backend, grad_out, **arguments, **options)
+    assert max(np.abs(x.astype(FLOAT32)).max() for x in (grad_q, grad_k)) < 2e-5 * np.abs(grad_v).max()
+    check(backend, grad_out, arguments | options | {"sinks": np.float32([0, 1, 2, 3])})
+
+
+def splits_rows(backend, grad_out, **arguments):
+    lse = np.zeros(grad_out.shape[:-1], FLOAT32)
+    plan = backend.explain(hrx.attention_backward, grad_out, out=grad_out, lse=lse, **arguments)
+    return "attention_backward_merge_rows" in plan.kernels
+
+
+@pytest.mark.parametrize(
+    ("d", "dv", "dtype"), [(64, 64, FLOAT16), (72, 128, BFLOAT16), (256, 40, FLOAT16)], ids=str
+)
+def test_many_rows_on_a_few_keys_are_split(backend, rng, d, dv, dtype):
+    grad_out, arguments = inputs(rng, 1030, 80, heads=(4, 1), d=d, dv=dv, dtype=dtype)
+    arguments |= {"kv_lens": [70], "mask": np.arange(80) % 7 > 0, "window_size": (-1, 1000)}
+    assert splits_rows(backend, grad_out, **arguments)
+    assert not splits_rows(backend, grad_out[:, :1023], **arguments | {"q": arguments["q"][:, :1023]})
+    found = attention_gradients(backend, grad_out, **arguments)
+    assert_accurate_gradients(
+        found, plain.attention, arguments | {"mask": arguments["mask"][None, None, None]}, (grad_out, None)
+    )
+    hidden = ~arguments["mask"] | (np.arange(80) >= 70)
+    assert not any(bits(x[:, hidden]).any() for x in found[1:])
+    arguments["k"][:, hidden] = arguments["v"][:, hidden] = np.nan
+    assert_same_bits(attention_gradients(backend, grad_out, **arguments), found)
+
+
+@pytest.mark.parametrize("packs_keys", [False, True])
+@pytest.mark.parametrize("q_lens", [[520, 3, 0, 770], [520, *[1] * 30, 770]], ids=["few", "many"])
+def test_split_rows_have_their_own_bits_in_any_batch(backend, rng, q_lens, packs_keys):
+    kv_lens = [70, *[9] * (len(q_lens) - 2), 20]
+    grad_out, arguments = inputs(rng, 770, 140, heads=(16, 2), d=8, batch=len(q_lens))
+    batch = {**arguments, "q": packed(arguments["q"], q_lens), "cu_seqlens_q": offsets(q_lens)}
+    if packs_keys:
+        batch |= {name: packed(arguments[name], kv_lens) for name in "kv"} | {
+            "cu_seqlens_k": offsets(kv_lens)
+        }
+    else:
+        batch["kv_lens"] = kv_lens
+    together = attention_gradients(backend, packed(grad_out, q_lens), **batch)
+    for index in (0, 1, len(q_lens) - 1):
+        lengths = q_lens[index], kv_lens[index], kv_lens[index]
+        own = {name: x[index, None, :n] for (name, x), n in zip(arguments.items(), lengths, strict=True)}
+        assert splits_rows(backend, grad_out[index, None, : lengths[0]], **own) == (index != 1)
+        alone = attention_gradients(backend, grad_out[index, None, : lengths[0]], **own)
+        for one, every in zip(alone[1:], together[1:], strict=True):
+            rows = every[offsets(kv_lens)[index] :] if packs_keys else every[index]
+            assert_same_bits(rows[: kv_lens[index]], one[0])
+            assert packs_keys or not bits(rows[kv_lens[index] :]).any()
+
+
+@pytest.mark.parametrize("heads", [(8, 1), (16, 2), (32, 8), (12, 12)], ids=str)
+@pytest.mark.parametrize(("q_len", "kv_len"), [(4096, 77), (2048, 2048), (4096, 4096), (65536, 65536)])
+def test_partial_sums_take_at_most_twice_the_room_of_q(heads, q_len, kv_len):
+    q, k = (np.empty((1, n, count, 128), FLOAT16) for n, count in zip((q_len, kv_len), heads, strict=True))
+    lse = np.empty(q.shape[:-1], FLOAT32)
+    for lengths in ({}, {"kv_lens": [5]}):
+        plan = hrx.explain(hrx.attention_backward, q, q, k, k, q, lse, **lengths)
+        assert plan.workspace_bytes <= 4 * lse.nbytes + 2 * q.nbytes
 
 
 def test_the_sinks_of_more_rows_than_one_round_sums(backend, rng):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from cache_layouts import offsets
 from gradient_support import assert_accurate_gradients
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
     BFLOAT16,
@@ -120,12 +120,10 @@ def test_what_the_matrix_units_take(rng):
 
 @settings(max_examples=25)
 @given(seed=st.integers(0, 2**32 - 1))
+@example(seed=33179)  # one token between two states
 def test_the_matrix_units_in_any_combination(backend, seed):
     rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
+    pick = picker(rng)
     (dk, dv), heads = pick((128, 128), (16, 24), (96, 67), (5, 3)), pick((1, 1), (1, 3), (2, 4))
     lengths = rng.permutation([pick(7, 32, 33, 100), 0, 1])
     packing = pick({}, {"cu_seqlens": offsets(lengths)})
@@ -141,6 +139,13 @@ def test_the_matrix_units_in_any_combination(backend, seed):
     }
     arguments |= {name: value for name, value in options.items() if rng.integers(2)}
     check(backend, "gated_delta_rule", arguments | packing, grad_out, pick(None, grad_state))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 32])
+def test_the_matrix_units_on_a_few_tokens_between_two_states(backend, rng, tokens):
+    grad_out, arguments = chunk_inputs(rng, 4, tokens, (2, 4), dk=120, dv=67)
+    state, grad_state = normal(rng, (2, 4, 4, 120, 67), FLOAT32)
+    check(backend, "gated_delta_rule", arguments | {"initial_state": state}, grad_out, grad_state)
 
 
 @pytest.mark.parametrize(("likeness", "betas"), [(3, (0, 2)), (10, (1.8, 2)), (1e4, (0.5, 1))])

@@ -35,6 +35,29 @@ def test_attention(backend, rng, dtype, d, keys):
         assert_fences_stand(*into.values())
 
 
+@pytest.mark.parametrize("keys", ["packed", "dense"])
+def test_attention_with_split_rows_and_a_gate(backend, rng, keys):
+    q, k = (
+        fenced(normal(rng, (300, 16, 8))),
+        fenced(normal(rng, (70, 1, 8) if keys == "packed" else (3, 70, 1, 8))),
+    )
+    for _ in range(6):
+        options = {
+            "cu_seqlens_q": rng.choice([*WILD, 0, 0, 290], 4),
+            "kv_lens": rng.choice(WILD, 3),
+            "scale": 0.0123,
+        }
+        options |= {"cu_seqlens_k": rng.choice(WILD, 4)} if keys == "packed" else {}
+        into = {f"grad_{name}": fenced(np.zeros_like(k)) for name in "kv"}
+        call = q, q, k, k, q, np.full((300, 16), 5, FLOAT32)
+        assert (
+            "attention_backward_merge_rows"
+            in backend.explain(hrx.attention_backward, *call, **options).kernels
+        )
+        backend.run(hrx.attention_backward, *call, gate=q, **options, **into)
+        assert_fences_stand(*into.values())
+
+
 def test_the_delta_rule_and_its_convolution(backend, rng):
     for _ in range(8):
         x, gates = fenced(normal(rng, (1, 140, 1, 12), FLOAT32)), fenced(-rng.random((1, 140, 1), FLOAT32))

@@ -14,9 +14,9 @@ from ..problem import Case, Problem, Source
 from . import attention, delta
 
 
-def _attention(dtype: str, d: int, source: Source) -> Problem:
+def _attention(dtype: str, d: int, source: Source, q_heads: tuple[int, int] = (2, 6)) -> Problem:
     q_len, capacity = source.size(17, 203), source.size(44, 450)
-    grad_out, q = (source.normal(dtype, 2, q_len, source.size(2, 6), d) for _ in range(2))
+    grad_out, q = (source.normal(dtype, 2, q_len, source.size(*q_heads), d) for _ in range(2))
     k, v = (source.normal(dtype, 2, capacity, source.size(1, 2), d) for _ in range(2))
     kv_lens = np.array([capacity - 5, capacity // 2], np.int32)
     out, lse = attention_reference(q, k, v, causal=True, kv_lens=kv_lens)
@@ -32,33 +32,23 @@ def _attention(dtype: str, d: int, source: Source) -> Problem:
     )
 
 
-def _rule(d: int, tokens: int | None, source: Source) -> Problem:
-    """By default more tokens than one span holds."""
-    shape = (2, tokens or source.size(131, 333), source.size(1, 3), d)
-    arrays = delta.rule_inputs(source, "bfloat16", shape, shape[2])
+def _rule(d: int, tokens: tuple[int, int], l2norm: bool, source: Source) -> Problem:
+    shape = (2, source.size(*tokens), source.size(1, 3), d)
+    arrays = {
+        "grad_out": source.normal("bfloat16", *shape),
+        **delta.rule_inputs(source, "bfloat16", shape, shape[2]),
+    }
     del arrays["l2norm"]
-    arrays["k"] = l2_norm_reference(arrays["k"]).astype(arrays["k"].dtype)
-    arrays = {"grad_out": source.normal("bfloat16", *shape), **arrays}
-    expected = reference.delta_rule_gradients(*arrays.values())
-    return Problem(api.gated_delta_rule_backward, arrays, expected, delta.measure("bfloat16"), list(arrays))
-
-
-def _normalised_rule(source: Source) -> Problem:
-    shape = (2, source.size(45, 333), source.size(1, 3), 128)
-    options = delta.rule_inputs(source, "bfloat16", shape, shape[2])
-    l2norm = options.pop("l2norm")
-    arrays = {"grad_out": source.normal("bfloat16", *shape), **options}
-    unit_rows = {name: l2_norm_reference(arrays[name]) for name in "qk"}
-    grad_q, grad_k, *others = reference.delta_rule_gradients(*(arrays | unit_rows).values())
-    expected = (
-        reference.l2_norm_gradient(grad_q, arrays["q"]),
-        reference.l2_norm_gradient(grad_k, arrays["k"]),
-        *others,
-    )
+    if not l2norm:
+        arrays["k"] = l2_norm_reference(arrays["k"]).astype(arrays["k"].dtype)
+    unit_rows = {name: l2_norm_reference(arrays[name]) for name in ("qk" if l2norm else "")}
+    expected = list(reference.delta_rule_gradients(*(arrays | unit_rows).values()))
+    for index, name in enumerate(unit_rows):
+        expected[index] = reference.l2_norm_gradient(expected[index], arrays[name])
     return Problem(
         api.gated_delta_rule_backward,
         arrays | {"l2norm": l2norm},
-        expected,
+        tuple(expected),
         delta.measure("bfloat16"),
         list(arrays),
     )
@@ -86,9 +76,10 @@ CASES: dict[str, Case] = {
         f"attention backward d{d} {dtype}": partial(_attention, dtype, d)
         for d, dtype in (*product(MATRIX_HEADS, MATRIX_TYPES), (50, "float32"), (260, "float32"))
     },
-    "delta backward": lambda source: _rule(source.size(32, 128), None, source),
-    "delta backward on the matrix units": _normalised_rule,
-    "delta backward with wide keys": partial(_rule, 130, 3),
+    "attention backward with split rows": partial(_attention, "float16", 16, q_heads=(242, 42)),
+    "delta backward": lambda source: _rule(source.size(32, 128), (131, 333), False, source),  # past one span
+    "delta backward on the matrix units": partial(_rule, 128, (45, 333), True),
+    "delta backward with wide keys": partial(_rule, 130, (3, 3), False),
     "causal_conv1d backward": _conv,
     "gated_rms_norm backward": _norm,
 }
