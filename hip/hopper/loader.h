@@ -145,7 +145,10 @@ class Loader {
     const bool listed = Shape::is_listed(work);
     const bool masked = Shape::kBiased && p_.mask.data;
     Glance glance = masked || listed ? Glance::look_closer : Glance::all_visible;
-    if (Shape::kPrefill && masked) glance = glance_at_mask<Shape::kKeys>(p_, work, first_slot);
+    if (Shape::kPrefill && masked) {
+      glance = p_.mask_summary.data ? summary_.at(p_, work, first_slot)
+                                    : glance_at_mask<Shape::kKeys>(p_, work, first_slot);
+    }
     if (glance == Glance::all_hidden) return {TileNote::kEnd, 0, {}};
     const bool whole = work.slots.range.covers(first_slot, Shape::kKeys);
     if (mapped_ && glance == Glance::all_visible && whole) return {0, first_slot, {}};
@@ -228,6 +231,7 @@ class Loader {
   const bool leads_ = from_first_lane(wave_index()) == 0;
   u32 next_round_ = 0, works_found_ = 0;
   KeysAhead<Shape> keys_ahead_;
+  SummaryGlances<Shape::kKeys> summary_;
   bool mapped_ = false, started_ = false;
 };
 

@@ -2,6 +2,7 @@
 // all hidden, which wide loads can tell without decoding an element.
 #pragma once
 
+#include "attention/scores.h"
 #include "hopper/shared.h"
 
 namespace hrx::attention::hopper {
@@ -66,5 +67,39 @@ HRX_DEVICE Glance glance_at_mask(const AttentionParams& p, const Work& work, int
   const u32 minus_infinities = wide ? 0xff800000 : mask.dtype == DType::float16 ? 0xfc00fc00 : 0xff80ff80;
   return everywhere(boolean ? 0 : minus_infinities) ? Glance::all_hidden : Glance::look_closer;
 }
+
+// The same from the mask's summary, for a workgroup's tiles in their order. Each lane looks at one of the
+// next 32. The summary's words and tiles of rows may reach past this one's, which can only call for a closer
+// look.
+template <int Keys>
+class SummaryGlances {
+ public:
+  HRX_DEVICE Glance at(const AttentionParams& p, const Work& work, int first_key) {
+    const u32 turn = static_cast<u32>(first_key - work.slots.range.begin) / Keys % kWaveSize;
+    if (turn == 0) {
+      const u32 first = first_key + lane_index() * Keys,
+                last = lesser<u32>(first + Keys, work.slots.range.end) - 1;
+      Sightings found = {};
+      HRX_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        const u32 tile = static_cast<u32>(work.first_row + side * (work.rows - 1)) / p.tile_rows;
+        const auto* words = reinterpret_cast<const Sightings*>(
+            locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
+        HRX_UNROLL
+        for (int ahead = 0; ahead < Keys + 32; ahead += 32) {
+          const Sightings word = words[lesser(first + ahead, last) / 32];
+          found = {found.seen | word.seen, found.altered | word.altered};
+        }
+      }
+      tiles_ = {ballot(found.seen), ballot(found.altered)};
+    }
+    return ~tiles_.seen >> turn & 1     ? Glance::all_hidden
+           : tiles_.altered >> turn & 1 ? Glance::look_closer
+                                        : Glance::all_visible;
+  }
+
+ private:
+  Sightings tiles_ = {};
+};
 
 }  // namespace hrx::attention::hopper

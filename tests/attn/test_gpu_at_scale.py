@@ -77,6 +77,23 @@ def test_masks_with_visible_hidden_and_mixed_blocks(rng, d, mask_dtype, mask_hea
         assert_same_bits(gpu.attention(q, k, v, mask=view, return_lse=True), expected)
 
 
+@each_head_size
+@pytest.mark.parametrize(("q_len", "window"), [(1024, -1), (1001, 4500)])
+def test_a_summary_of_many_tiles_gives_the_bits_of_a_mask_for_each_head(rng, d, q_len, window):
+    q, k, v = random_qkv(rng, q_len, 5120, heads=(6, 2), d=d, batch=2)
+    mask = (rng.random((8, 40)) < 0.2).repeat(128, 0).repeat(128, 1)[:q_len]
+    mask[rng.integers(q_len, size=30), rng.integers(5120, size=30)] ^= True
+    k[:, ~mask.any(0)] = v[:, ~mask.any(0)] = np.nan
+    options = {"window_size": (window, -1), "kv_lens": [5120, 4777], "return_lse": True}
+    results = []
+    for view, summarised in ((mask, True), (np.tile(mask, (6, 1, 1)), False)):
+        kernels = gpu.explain(hrx.attention, q, k, v, mask=view, **options).kernels
+        assert ("attention_summarise_mask" in kernels) == summarised
+        results.append(gpu.attention(q, k, v, mask=view, **options))
+    assert np.isfinite(results[0][0]).all()
+    assert_same_bits(*results)
+
+
 @each_16_bit_type
 @each_head_size
 @pytest.mark.parametrize("q_len", [1, 200])

@@ -41,7 +41,7 @@ def plan_for(q_len, kv_len=4096, d=128, batch=1, architecture="sm_90", arrays=No
 
 
 def attending(plan):
-    return [name for name in plan.kernels if "schedule" not in name and "merge" not in name]
+    return [name for name in plan.kernels if not any(x in name for x in ("schedule", "merge", "summarise"))]
 
 
 def caches(dtype, row, v_row=None, batch=1, keys=4096, heads=8):
@@ -72,7 +72,7 @@ def caches(dtype, row, v_row=None, batch=1, keys=4096, heads=8):
     ],
 )
 def test_taken(call, kernel):
-    assert plan_for(**call).kernels[0] == f"attention_hopper_{kernel}_bfloat16"
+    assert attending(plan_for(**call))[0] == f"attention_hopper_{kernel}_bfloat16"
 
 
 @pytest.mark.parametrize(
