@@ -152,7 +152,7 @@ def small_model(family, device="cpu", dtype=torch.float32, attention="eager", **
     factory = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     model = factory.from_config(config, attn_implementation=attention)
     for name, parameter in model.named_parameters():
-        if name.endswith(("sinks", "linear_attn.norm.weight")):
+        if name.endswith(("sinks", "linear_attn.norm.weight", "_a_layernorm.weight")):
             parameter.data.normal_(1, 0.5)
         elif name.endswith("A_log"):  # a state that lasts
             parameter.data.uniform_(-4, -1)

@@ -109,8 +109,6 @@ def fused_recurrent_kda(
 def _log_decay(
     g: Array, is_raw: bool, A_log: Array | None, dt_bias: Array | None, lower_bound: float | None
 ) -> Array:
-    import torch
-
     if g.ndim != 4:
         raise ValueError(f"g has shape {tuple(g.shape)}; [batch, T, v_heads, dk] is wanted")
     if not is_raw:
@@ -118,6 +116,14 @@ def _log_decay(
     for name, x, size in (("A_log", A_log, g.shape[2]), ("dt_bias", dt_bias, g.shape[2] * g.shape[3])):
         if x is not None and x.numel() != size:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; {size} elements are wanted")
+    return gate_to_log_decay(g, A_log, dt_bias, lower_bound)
+
+
+def gate_to_log_decay(
+    g: Array, A_log: Array | None, dt_bias: Array | None, lower_bound: float | None
+) -> Array:
+    import torch
+
     raw = g.float() if dt_bias is None else g + dt_bias.float().reshape(g.shape[2:])
     rate = 1.0 if A_log is None else A_log.float().exp().reshape(-1, 1)
     if lower_bound is None:

@@ -10,6 +10,7 @@ import torch
 
 from ...delta.api import causal_conv1d, gated_delta_rule, gated_rms_norm
 from ...dispatch.frameworks import Array
+from ..kda import gate_to_log_decay
 from . import cloning, texts
 from .texts import Texts
 
@@ -118,6 +119,18 @@ def norm_forward(norm: Any, hidden_states: Array, gate: Array) -> Array:
     return gated_rms_norm(
         hidden_states, gate, norm.weight, eps=norm.variance_epsilon, activation=norm.activation
     )
+
+
+def forget_gate_of(layer: Any) -> Any:
+    """None unless it is one whose formula is known."""
+    gate = getattr(layer, "forget_gate", None)
+    return gate if type(gate).__name__ in ("KimiLinearForgetGate", "Glm5NextTextForgetGate") else None
+
+
+def forget_gate_forward(gate: Any, hidden_states: Array) -> Array:
+    """Stock code makes eight passes over the decays, the layer's largest array. This makes three."""
+    raw = gate.f_b_proj(gate.f_a_proj(hidden_states)).unflatten(-1, (-1, gate.head_dim))
+    return gate_to_log_decay(raw, gate.A_log, gate.dt_bias, getattr(gate, "safe_gate_lower_bound", None))
 
 
 _RULES = (

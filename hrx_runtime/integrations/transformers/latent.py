@@ -32,6 +32,17 @@ def keep_latent(module: Any, latents: Array, rotary_keys: Array) -> tuple[Array,
     return torch.cat([latents, rotary_keys], -1), latents[..., :0]
 
 
+def norms_of(module: Any) -> list[Any]:
+    """Those of its latents, if they are its model's own plain RMS norms."""
+    kind = type(module).__name__.removesuffix("Attention") + "RMSNorm"
+    return [child for child in module.children() if type(child).__name__ == kind]
+
+
+def norm_forward(norm: Any, latents: Array) -> Array:
+    """Two launches, where stock code has eight. A decode step waits for the host."""
+    return norm.weight * torch.nn.functional.rms_norm(latents, latents.shape[-1:], eps=norm.variance_epsilon)
+
+
 def is_latent(value: Array) -> bool:
     return bool(value.shape[-1] == 0)
 

@@ -93,12 +93,16 @@ def _move_layer(module: Any) -> None:
         _replace_method(module, "forward", delta_net.Forward(module))
         norm = delta_net.norm_of(module)
         _replace_method(norm, "forward", partial(delta_net.norm_forward, norm))
+        if gate := delta_net.forget_gate_of(module):
+            _replace_method(gate, "forward", partial(delta_net.forget_gate_forward, gate))
     if type(module).__name__ in indexer.LAYERS:
         _replace_method(module, "forward", indexer.IndexerForward(module))
     if indexer.passes_indices(module):
         _replace_method(module, "forward", indexer.AttentionForward(module))
     if survey.absorbs(module):
         _replace_method(module, "expand_kv", partial(latent.keep_latent, module))
+        for norm in latent.norms_of(module):
+            _replace_method(norm, "forward", partial(latent.norm_forward, norm))
     if any(map(survey.is_indexer, module.children())):
         stock.hooks.append(
             module.register_forward_pre_hook(reader.before_indexed_attention, with_kwargs=True)
