@@ -66,10 +66,11 @@ template <class T>
 HRX_DEVICE u32 widen_fp8_pair(u32 first, int first_byte, u32 second, int second_byte) {
   const u32 pair = bytes_times_128(first, first_byte, second, second_byte) & 0xbf80bf80;
   if constexpr (T::dtype == DType::float16) return scale_float16_pair(pair, 256);
-  // With an addend that the compiler cannot drop, each conversion is part of its multiplication.
-  const float minus_zero = bit_cast<float>(pinned_uniform(0x80000000));
-  return truncate_pair<T>(fused(float16_to_float(pair), 256, minus_zero),
-                          fused(float16_to_float(pair >> 16), 256, minus_zero));
+  // A fused multiply-add widens its operands for nothing, and a plain product would not. The factor is
+  // pinned, or it would hold a scalar register throughout.
+  const float more = bit_cast<float>(pinned_uniform(bit_cast<int>(255.f)));
+  const auto times_256 = [&](float x) HRX_INLINE_LAMBDA { return fused(x, more, x); };
+  return truncate_pair<T>(times_256(float16_to_float(pair)), times_256(float16_to_float(pair >> 16)));
 }
 
 // A lane's 8 values of one row are adjacent already.
