@@ -51,7 +51,7 @@ def _attend_evenly(
     for piece in pieces(call, kernel, sequence_groups, fields):
         heads_together = _heads_together(call, piece)
         grid = {
-            "whole_heads": sequence_groups == 1,
+            "whole_heads": sequence_groups == 1 and not request.cu_seqlens_k,
             "sequence_groups": sequence_groups,
             "heads_together": heads_together,
             **divisor_fields("by_heads_together", heads_together),

@@ -97,7 +97,8 @@ def _repack(call: Call, kernel: Instance, piece_heads: int, fields: Fields) -> I
         "v": rows("repacked_v", kernel.constants["value_dim"]),
         "kv_lens": plan.temporary("repacked_lens", "int32", (request.sequences,)),
     }
-    plain = {"k_format": CacheFormat.PLAIN, "v_format": CacheFormat.PLAIN, "block_table": None}
+    plain: Fields = {"k_format": CacheFormat.PLAIN, "v_format": CacheFormat.PLAIN}
+    plain |= {"block_table": None, "cu_seqlens_k": None}
     key_tiles = ceil_div(request.key_bound, repack.constants["keys"])
     for batch, kv_head in product(range(0, request.sequences, sequences), range(0, request.kv_heads, heads)):
         own_heads = min(heads, request.kv_heads - kv_head)

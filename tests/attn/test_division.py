@@ -234,6 +234,17 @@ def test_repacking_changes_no_bit(backend, rng, retune, monkeypatch, dtype, kind
         assert_same_bits(backend.attention(q, *pools, **options), in_place)
 
 
+def test_packed_keys_are_repacked_to_their_own_sequences(backend, rng):
+    lengths = [40, 0, 7, 33]
+    q, k, v = random_qkv(rng, 32, 40, heads=(32, 1), d=32, batch=4)
+    k, v = (stored_as("q8_0", x) for x in (k, v))
+    call = q, packed(k, lengths), packed(v, lengths)
+    assert launches(backend, "repack", *call, cu_seqlens_k=offsets(lengths)) == 1
+    assert_same_bits(
+        backend.attention(*call, cu_seqlens_k=offsets(lengths)), backend.attention(q, k, v, kv_lens=lengths)
+    )
+
+
 @pytest.mark.parametrize(
     ("q_len", "keys", "kind", "repacks"),
     [

@@ -80,6 +80,19 @@ def test_a_mixed_batch_gives_each_sequence_its_own_bits(backend, rng, keys, dtyp
     assert_same_bits(together, tuple(np.concatenate(parts, axis=1)[0] for parts in zip(*alone, strict=True)))
 
 
+@pytest.mark.parametrize("q_len", [1, 3, 20])
+@pytest.mark.parametrize(("storage", "d"), [(FLOAT16, 64), (FLOAT16, 128), ("q8_0", 128)], ids=str)
+@pytest.mark.parametrize("batch", [3, 24])
+def test_packed_keys_under_queries_that_are_not(backend, rng, q_len, storage, d, batch):
+    kv_lens = rng.integers(0, 12, batch)
+    q = normal(rng, (batch, q_len, 4, d))
+    k, v = (random_cache(rng, (batch, 11, 2, d), storage)[0] for _ in range(2))
+    assert_same_bits(
+        backend.attention(q, packed(k, kv_lens), packed(v, kv_lens), cu_seqlens_k=offsets(kv_lens)),
+        backend.attention(q, k, v, kv_lens=kv_lens),
+    )
+
+
 @pytest.mark.parametrize("padding", [3, 40])
 def test_tokens_past_the_last_sequence_come_out_zero(backend, rng, padding):
     q, k, v = (x[0] for x in random_qkv(rng, 5 + padding, 30))
