@@ -76,7 +76,7 @@ def select_keys_reference(
         if include_tail:
             end = int(ends[query])
             tail = np.arange(max(end - end % pool_size, int(firsts[query])), end)
-            out[query][top_k * pool_size :][: len(tail)] = tail
+            out[query][top_k * pool_size + tail % pool_size] = tail
     return out
 
 

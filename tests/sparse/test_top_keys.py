@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, assert_same_bits, normal
 
@@ -21,6 +21,7 @@ def inputs(rng, queries, batch, pools, dtype=FLOAT16):
 
 @settings(max_examples=40)
 @given(st.integers(0, 2**32))
+@example(1000002)  # a range that starts within the tail
 def test_it_selects_from_the_scores_however_many_rounds_they_take(backend, seed):
     rng = np.random.default_rng(seed)
     batch, q_len, pools, pool_size = (int(rng.choice(x)) for x in ([1, 3], [1, 5, 19], [9, 140], [1, 4]))
