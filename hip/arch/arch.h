@@ -9,7 +9,7 @@
 //   BlockColumnTile the same, for lanes that each fill 32 columns
 //   DualTile        LDS that is both (MLA)
 //   TileCopy        global memory to any tile, in flight between start() and finish()
-//   load_whole      one access of up to 16 bytes; also store_whole
+//   load_whole      one access of up to 16 bytes; also store_whole, and load_loose with less alignment
 //   LooseBlock      a ggml block on its way to registers, from an address that is aligned to two bytes
 #pragma once
 

@@ -79,12 +79,8 @@ class General {
       for (int run = 0; run * kChunkSize < p.q.extent[kChannel]; ++run) {
         const Run keys = load_cache_run(p.k, static_cast<CacheFormat>(p.k_format), key_row, run);
         HRX_UNROLL
-        for (int index = 0; index < kRows; ++index) {
-          const Run queries = load_aligned_floats(&shared.queries[index][run]);
-          HRX_UNROLL
-          for (int c = 0; c < kChunkSize; ++c)
-            dots[index] = fused(queries.value[c], keys.value[c], dots[index]);
-        }
+        for (int index = 0; index < kRows; ++index)
+          dots[index] = add_dot(dots[index], load_aligned_floats(&shared.queries[index][run]), keys);
       }
     }
     HRX_UNROLL

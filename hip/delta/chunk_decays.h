@@ -74,10 +74,7 @@ class DecayedRows {
       operands.queries[token][index] = to_float16(queries_[i]);
       operands.keys[token][index] = to_float16(keys_[i]);
       operands.lasting_keys[token][index] = to_float16(lasting_[i]);
-      float peak = 0;
-      HRX_UNROLL
-      for (const float x : lasting_[i].value) peak = raised_to_cover(peak, x);
-      peak = lanes_max<Rows::kLanes>(peak);
+      const float peak = lanes_max<Rows::kLanes>(peak_of(lasting_[i]));
       if (index == 0) record.factors.to_end[token] = peak;
     }
     if (Rows::first_token() == 0) store_aligned_floats(operands.decay + index * kChunkSize, total_);

@@ -13,7 +13,6 @@ class Conv {
   static constexpr int kTileTokens = Config::tokens;
   static constexpr int kChannelAxis = 2;
   static_assert(kTileTokens >= kTaps - 1, "only a sequence's first tile may read the state that it replaces");
-  using Slots = TileSlots<kTileTokens>;
 
  public:
   using Params = ConvParams;
@@ -25,12 +24,10 @@ class Conv {
     const int groups_per_slot = ceil_div(channels, kThreads * kChunkSize);
     const int slot = group_index() / groups_per_slot;
     const int channel = (group_index() % groups_per_slot * kThreads + thread_index()) * kChunkSize;
-    const Sequence sequence = Slots::owner(p.sequences, slot);
-    const int tile = slot - Slots::first_of(p.sequences, sequence);
-    if (channel >= channels || tile < 0) return;
+    const auto [sequence, first, end] = Span<kTileTokens>(p.sequences, slot);
+    if (channel >= channels || first < 0) return;
 
     const Conv conv(p, sequence, channel);
-    const int first = tile * kTileTokens, end = lesser(first + kTileTokens, sequence.length);
     if (sequence.skipped()) {
       for (int token = first; token < end; ++token) {
         store_run(p.out, locate(p.out, sequence.batch, sequence.first_token + token), channel, {});
@@ -38,7 +35,7 @@ class Conv {
       return;
     }
     if (first < end) conv.store_outputs(first, end);
-    if (tile == 0) conv.store_states();
+    if (first == 0) conv.store_states();
   }
 
  private:

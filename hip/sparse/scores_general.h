@@ -37,8 +37,7 @@ struct GeneralScores {
         for (int h = 0; h < kHeadsTogether; ++h) {
           const Run query =
               load_run(p.q, locate(p.q, batch, token, lesser(first_head + h, heads - 1)), channel);
-          HRX_UNROLL
-          for (int i = 0; i < kChunkSize; ++i) dots[h] = fused(query.value[i], key_run.value[i], dots[h]);
+          dots[h] = add_dot(dots[h], query, key_run);
         }
       }
       HRX_UNROLL
