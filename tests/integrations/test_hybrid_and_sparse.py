@@ -48,6 +48,26 @@ def test_prefill_and_cached_decode_match_stock(device, family, lengths):
     assert torch.equal(stepped_logits(model, *inputs), expected)
 
 
+@pytest.mark.parametrize("family", INDEXED)
+def test_a_row_may_sit_out_a_decode_step(device, family):
+    model, (tokens, mask) = small_model(family, device), left_padded([39, 21], device)
+    mask[1, -3] = 0
+    expected = stepped_logits(model, tokens, mask, (1,) * 4)
+    assert relative_error(stepped_logits(hrx.patch(model).model, tokens, mask, (1,) * 4), expected) < BOUND
+
+
+@pytest.mark.parametrize("family", ["kimi_linear", "deepseek_v32", "glm5_next_text"])
+def test_the_norms_keep_their_weights_and_types(device, family):
+    model = small_model(family, device, torch.bfloat16)
+    norm, x = model.base_model.norm, torch.randn(3, model.config.hidden_size, device=device).bfloat16()
+    torch.nn.init.normal_(norm.weight)
+    expected = norm(x)
+    hrx.patch(model)
+    assert "forward" in vars(norm)
+    with torch.autocast(x.device.type):
+        torch.testing.assert_close(norm(x), expected)
+
+
 @each_family
 def test_a_static_cache(device, family):
     if family == "deepseek_v4":

@@ -35,8 +35,12 @@ SPARSE_ATTENTION = frozenset(
 )
 _SELECTIONS = ("select_indexer_tokens", "select_compression_indices")
 _MASK_BUILDER = "build_attention_mask_from_topk"
+_KEY_COMPACTOR = "prepare_indexer_keys"
 POOL_STEP = 256
 """Keys are padded to a multiple of this, so that a growing cache is seldom planned anew."""
+
+Horizon = dict[str, Array]
+"""The argument of `top_keys` that says which keys a query sees."""
 
 
 def reason_to_leave(indexer: Any) -> str | None:
@@ -110,7 +114,7 @@ class Scores:
             raise _unknown_scoring()
         return self
 
-    def best(self, top_k: int, key_ranges: Array, pool_size: int, include_tail: bool) -> Array:
+    def best(self, top_k: int, horizon: Horizon, pool_size: int, include_tail: bool) -> Array:
         """With -1 in the slots that hold no key."""
         self._given(self.summed)
         q, k = autocast(
@@ -119,7 +123,7 @@ class Scores:
         k = torch.nn.functional.pad(k, (0, 0, 0, POOL_STEP - k.shape[1] % POOL_STEP))
         cells = k.shape[1] * pool_size
         weights = q.new_ones(()).expand(q.shape[:3]) if self.weights is None else self.weights.detach()
-        options = {"pool_size": pool_size, "include_tail": include_tail, "key_ranges": key_ranges}
+        options = {"pool_size": pool_size, "include_tail": include_tail, **horizon}
         indices = top_keys(q, k, weights, min(top_k, k.shape[1]), **options)
         return indices.masked_fill_(indices == cells, -1)
 
@@ -141,27 +145,39 @@ class _ScoringCache:
         return Scores(held, self.dtype)
 
 
-def _key_ranges(counts: Array, tokens: int) -> Array:
+def _is_one_step(counts: Array, tokens: int) -> bool:
+    """Decode waits for the host, and one token of an unpacked row needs none of the general arithmetic."""
+    return tokens == 1 and counts.ndim == 2
+
+
+def _horizon(counts: Array, tokens: int) -> Horizon:
     """`counts` has the keys up to each position. It stands still at padding and jumps at a new text."""
+    if _is_one_step(counts, tokens):
+        return {"kv_lens": counts[:, -1]}
     counts = torch.atleast_2d(counts)[:, -tokens - 1 :]
     steps, ends = counts.diff(), counts[:, 1:]
     firsts = ((ends - 1) * (steps > 1)).cummax(1).values
-    return torch.stack([firsts, ends * (steps != 0)], -1)
+    return {"key_ranges": torch.stack([firsts, ends * (steps != 0)], -1)}
+
+
+def _compact_keys(stock: Callable[..., Array], keys: Array, counts: Array, **arguments: Any) -> Array:
+    """A padding token's key lands past its row's count, where the next real one overwrites it."""
+    return keys if _is_one_step(counts, keys.shape[1]) else stock(keys, counts, **arguments)
 
 
 def _select_tokens(
     scores: Scores, counts: Array, budget: int, group_size: int = 1, include_tail: bool = True, **_: Any
 ) -> Array:
     """The cache of keys has no padding, and attention's has."""
-    ranges = _key_ranges(counts, scores.q.shape[1])
-    cells = scores.best(budget // group_size, ranges, group_size, include_tail)
+    cells = scores.best(budget // group_size, _horizon(counts, scores.q.shape[1]), group_size, include_tail)
     counts = torch.atleast_2d(counts)
     places = torch.searchsorted(counts, cells.flatten(1), right=True, out_int32=True).view(cells.shape)
     return places.add_(counts[0, 0] - 1)
 
 
 def _select_groups(scores: Scores, counts: Array, budget: int, group_size: int, **_: Any) -> Array:
-    return scores.best(budget, _key_ranges(counts, scores.q.shape[1]) // group_size, 1, include_tail=False)
+    horizon = {name: keys // group_size for name, keys in _horizon(counts, scores.q.shape[1]).items()}
+    return scores.best(budget, horizon, 1, include_tail=False)
 
 
 class IndexerForward(cloning.Forward):
@@ -183,9 +199,10 @@ class AttentionForward(cloning.Forward):
 @functools.cache
 def _selecting(stock_forward: Callable[..., Any], kind: str) -> Callable[..., Any]:
     select = _select_groups if kind == "DeepseekV4Indexer" else _select_tokens
-    return cloning.with_globals(
-        stock_forward, cloning.globals_of(stock_forward) | dict.fromkeys(_SELECTIONS, select)
-    )
+    namespace = cloning.globals_of(stock_forward) | dict.fromkeys(_SELECTIONS, select)
+    if compact := namespace.get(_KEY_COMPACTOR):
+        namespace[_KEY_COMPACTOR] = functools.partial(_compact_keys, compact)
+    return cloning.with_globals(stock_forward, namespace)
 
 
 @functools.cache

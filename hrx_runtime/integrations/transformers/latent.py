@@ -32,15 +32,16 @@ def keep_latent(module: Any, latents: Array, rotary_keys: Array) -> tuple[Array,
     return torch.cat([latents, rotary_keys], -1), latents[..., :0]
 
 
-def norms_of(module: Any) -> list[Any]:
-    """Those of its latents, if they are its model's own plain RMS norms."""
-    kind = type(module).__name__.removesuffix("Attention") + "RMSNorm"
-    return [child for child in module.children() if type(child).__name__ == kind]
+def norms_of(model: Any) -> list[Any]:
+    """The RMS norms of the families in `LAYERS`, which all have the one formula of `norm_forward`."""
+    kinds = {layer.removesuffix("Attention") + "RMSNorm" for layer in LAYERS}
+    return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def norm_forward(norm: Any, latents: Array) -> Array:
+def norm_forward(norm: Any, hidden_states: Array) -> Array:
     """Two launches, where stock code has eight. A decode step waits for the host."""
-    return norm.weight * torch.nn.functional.rms_norm(latents, latents.shape[-1:], eps=norm.variance_epsilon)
+    normed = torch.nn.functional.rms_norm(hidden_states, hidden_states.shape[-1:], eps=norm.variance_epsilon)
+    return norm.weight * normed.to(hidden_states.dtype)  # autocast may have widened it
 
 
 def is_latent(value: Array) -> bool:

@@ -49,6 +49,8 @@ def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
     _unshare_configs(model)
     for module in dict.fromkeys(layer.module for layer in layers if layer.moves):
         _move_layer(module)
+    for norm in latent.norms_of(model):
+        _replace_method(norm, "forward", partial(latent.norm_forward, norm))
     _read_calls(model, layers)
     owners = list(filter(survey.takes_backends, model.modules()))
     for owner in owners:
@@ -101,8 +103,6 @@ def _move_layer(module: Any) -> None:
         _replace_method(module, "forward", indexer.AttentionForward(module))
     if survey.absorbs(module):
         _replace_method(module, "expand_kv", partial(latent.keep_latent, module))
-        for norm in latent.norms_of(module):
-            _replace_method(norm, "forward", partial(latent.norm_forward, norm))
     if any(map(survey.is_indexer, module.children())):
         stock.hooks.append(
             module.register_forward_pre_hook(reader.before_indexed_attention, with_kwargs=True)
