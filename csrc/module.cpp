@@ -195,7 +195,7 @@ PYBIND11_MODULE(_native, module) {
   hrx::bind_drivers(module);
   hrx::bind_plans(module);
   hrx::bind_replay(module);
-  module.def("attention_split_limit", [](std::array<int, 7> rule, hrx::u32 keys, hrx::u32 rows,
+  module.def("attention_split_limit", [](std::array<int, 8> rule, hrx::u32 keys, hrx::u32 rows,
                                          hrx::u32 groups) {
     return hrx::attention::split_limit(std::bit_cast<hrx::attention::SplitRule>(rule), keys, rows, groups);
   });

@@ -42,10 +42,10 @@ PLAIN_TURN = {"adjacent tile", "blocks", "q8_0"}
 QUANTIZED_FORMATS = {"q8_0": {"blocks", "q8_0"}, "q4_0": {"blocks", "q4_0"}, "fp8": {"fp8"}}
 # What a turn may do besides, and the side paths that this lies within.
 EXTRAS = {
-    "scanned keys": set(),
-    "scan": {"scanned keys"},
-    "mask scan": {"scanned keys", "scan"},
-    "summary": {"scanned keys"},
+    "sighted keys": set(),
+    "scan": set(),
+    "mask scan": {"scan"},
+    "summary": set(),
     "scale and bias": set(),
     "mask": set(),
 }

@@ -130,12 +130,10 @@ inline u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale) {
   };
   return scaled(first) | scaled(first + 1) << 16;
 }
-inline u32 bytes_times_128(u32 first, int first_byte, u32 second, int second_byte) {
-  const auto half = [](u32 word, int byte) -> u16 {
-    return static_cast<signed char>(word >> 8 * byte) * 128;
-  };
-  return half(first, first_byte) | u32{half(second, second_byte)} << 16;
+inline u32 bytes_times_256(u32 first, int first_byte, u32 second, int second_byte) {
+  return (first >> 8 * first_byte & 0xff) << 8 | second >> 8 * second_byte << 24;
 }
+inline u32 halve_signed_pair(u32 pair) { return (pair >> 1 & 0x7fff7fff) | (pair & 0x80008000); }
 
 template <class Half>
 u32 packed_max(u32 a, u32 b) {

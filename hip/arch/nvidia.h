@@ -64,15 +64,10 @@ HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
   return operand;
 }
 
-template <class T>
+template <class T, bool Hiding = false>
 HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b) {
   mma_16x8x16<T::dtype>(c.value, a.word, b.word);
   mma_16x8x16<T::dtype>(c.value + 4, a.word, b.word + 2);
-}
-
-template <class T>
-HRX_DEVICE void multiply_add_hiding(Accumulator& c, const Operand& a, const Operand& b) {
-  multiply_add<T>(c, a, b);
 }
 
 // Row-major, with each row's chunks permuted by the row number so that ldmatrix meets no bank conflict.
@@ -136,6 +131,16 @@ template <class Tile, int Threads>
 struct TileCopy {
   using Layout = CopyLayout<Tile::kRows, Tile::kChunks, Threads>;
   static_assert(Layout::kRowStep % 8 == 0, "all of a thread's rows must share one swizzle");
+
+  // A source that is read now. One in LDS would otherwise be read row by row, between the copies.
+  template <class Source>
+  static HRX_DEVICE auto locate(const Source& source) {
+    SourceRow rows[Layout::kRowPasses];
+    HRX_UNROLL
+    for (int pass = 0; pass < Layout::kRowPasses; ++pass)
+      rows[pass] = source(Layout::first_row(), pass * Layout::kRowStep);
+    return [=](int, int ahead) HRX_INLINE_LAMBDA { return rows[ahead / Layout::kRowStep]; };
+  }
 
   // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
   template <Padding = Padding::zeros, class Source>

@@ -19,6 +19,13 @@ HRX_DEVICE void store_whole(T& to, const T& value) {
 HRX_DEVICE int pinned_uniform(int value) { return value; }
 // ptxas then knows that the lanes agree, and keeps what follows from it out of their registers.
 HRX_DEVICE int agreed(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// The same for a loop's invariant, which ptxas would otherwise compute again in each turn.
+HRX_DEVICE int invariant(int value) { return agreed(value ^ threadIdx.x % 32); }
+// On sm_90, each use of the workgroup's LDS would wait for the special register that locates it.
+template <class T>
+HRX_DEVICE T& invariant_lds(T& lds) {
+  return *static_cast<T*>(__cvta_shared_to_generic(static_cast<u32>(invariant(shared_address(&lds)))));
+}
 HRX_DEVICE void drain_lds_loads() {}
 HRX_DEVICE void settle(float&) {}
 

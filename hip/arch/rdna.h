@@ -16,6 +16,11 @@ constexpr int kRowSlots = 1;
 
 // A value that all lanes share. They call this together.
 HRX_DEVICE int agreed(int value) { return wave_uniform(value); }
+HRX_DEVICE int invariant(int value) { return wave_uniform(value); }
+template <class T>
+HRX_DEVICE T& invariant_lds(T& lds) {
+  return lds;
+}
 
 // NaN stays NaN, so that a spoilt value does not pass for a low one.
 HRX_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
@@ -64,13 +69,18 @@ HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
 // One fp8 byte of each word, neither of them NaN. Its bits need only move to the low end of a wider exponent.
 template <class T>
 HRX_DEVICE u32 widen_fp8_pair(u32 first, int first_byte, u32 second, int second_byte) {
-  const u32 pair = bytes_times_128(first, first_byte, second, second_byte) & 0xbf80bf80;
-  if constexpr (T::dtype == DType::float16) return scale_float16_pair(pair, 256);
+  const auto over_256 = [](u32 high_bytes)
+                            HRX_INLINE_LAMBDA { return halve_signed_pair(high_bytes) & 0xbf80bf80; };
+  if constexpr (T::dtype == DType::float16)
+    return scale_float16_pair(over_256(bytes_times_256(first, first_byte, second, second_byte)), 256);
   // A fused multiply-add widens its operands for nothing, and a plain product would not. The factor is
   // pinned, or it would hold a scalar register throughout.
   const float more = bit_cast<float>(pinned_uniform(bit_cast<int>(255.f)));
-  const auto times_256 = [&](float x) HRX_INLINE_LAMBDA { return fused(x, more, x); };
-  return truncate_pair<T>(times_256(float16_to_float(pair)), times_256(float16_to_float(pair >> 16)));
+  const auto widen = [&](u32 word, int byte) HRX_INLINE_LAMBDA {
+    const float x = float16_to_float(over_256(byte % 2 ? word : word << 8) >> byte / 2 * 16);
+    return fused(x, more, x);
+  };
+  return truncate_pair<T>(widen(first, first_byte), widen(second, second_byte));
 }
 
 // A lane's 8 values of one row are adjacent already.

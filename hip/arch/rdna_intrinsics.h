@@ -165,12 +165,14 @@ HRX_DEVICE u32 scale_bytes_to_float16(u32 word, int first, int offset, u16 scale
   return bit_cast<u32>((biased - static_cast<_Float16>(1024 + offset)) * bit_cast<_Float16>(scale));
 }
 
-// One signed byte of each word, times 128, in 16 bits.
-HRX_DEVICE u32 bytes_times_128(u32 first, int first_byte, u32 second, int second_byte) {
+// One byte of each word, times 256, in 16 bits.
+HRX_DEVICE u32 bytes_times_256(u32 first, int first_byte, u32 second, int second_byte) {
+  return __builtin_amdgcn_perm(second, first, 0x040c000c + (first_byte << 8) + (second_byte << 24));
+}
+
+HRX_DEVICE u32 halve_signed_pair(u32 pair) {
   using Pair = short __attribute__((ext_vector_type(2)));
-  const u32 high_bytes =
-      __builtin_amdgcn_perm(second, first, 0x040c000c + (first_byte << 8) + (second_byte << 24));
-  return bit_cast<u32>(bit_cast<Pair>(high_bytes) >> 1);
+  return bit_cast<u32>(bit_cast<Pair>(pair) >> 1);
 }
 
 // The greater of each 16-bit half, compared as `Half`.

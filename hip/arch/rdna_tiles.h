@@ -5,23 +5,18 @@
 
 namespace hrx {
 
-template <class T>
+// With `Hiding`, finite entries of `b` that meet +0 in `a` cannot move a bit of the sum. On gfx11 the
+// positive and the negative entries then go in separately, so each zero product has a fixed sign.
+template <class T, bool Hiding = false>
 HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b) {
-  wmma<T::dtype>(b.word, a.word, c.value);
-}
-
-// As multiply_add, but finite entries of `b` that meet +0 in `a` cannot move a bit of the sum. On gfx11 the
-// positive and the negative entries go in separately, so each zero product has a fixed sign.
-template <class T>
-HRX_DEVICE void multiply_add_hiding(Accumulator& c, const Operand& a, const Operand& b) {
-  if constexpr (!kZeroProductsMoveSums) return multiply_add<T>(c, a, b);
+  if constexpr (!Hiding || !kZeroProductsMoveSums) return wmma<T::dtype>(b.word, a.word, c.value);
   Operand part;
   HRX_UNROLL
   for (int i = 0; i < Operand::kWords; ++i) part.word[i] = packed_max<short>(b.word[i], 0);
-  multiply_add<T>(c, a, part);
+  wmma<T::dtype>(part.word, a.word, c.value);
   HRX_UNROLL
   for (int i = 0; i < Operand::kWords; ++i) part.word[i] = packed_max<u16>(b.word[i], 0x80008000);
-  multiply_add<T>(c, a, part);
+  wmma<T::dtype>(part.word, a.word, c.value);
 }
 
 // Chunk-major, so that a half-wave reads 256 adjacent bytes. The spare chunk spreads writes over the banks.
@@ -94,6 +89,12 @@ struct TileCopy {
   static constexpr int kTogether = Tile::kRowsTogether;
   using Layout = CopyLayout<Tile::kRows / kTogether, Tile::kChunks, Threads>;
   Chunk held[Layout::kRowPasses][Layout::kChunkPasses][kTogether];
+
+  // Where registers allow, a target reads the source ahead of start().
+  template <class Source>
+  static HRX_DEVICE Source locate(const Source& source) {
+    return source;
+  }
 
   // `source(row, ahead)` locates row `row + ahead`; `ahead` is a constant, which keeps addressing cheap.
   template <Padding Pad = Padding::zeros, class Source>

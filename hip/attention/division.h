@@ -37,7 +37,8 @@ struct SplitRule {
   int most_groups;   // that run at once; a sequence takes no more...
   int least_groups;  // ...unless it would be left with fewer than these
   int most_splits;
-  int short_bits, short_splits;  // for latency, so many splits may have as few as 2^short_bits keys
+  int short_bits, short_splits;  // for latency, so many splits may have as few as 2^short_bits keys,
+  int short_rows;                // with up to so many rows
   int keys_for_each_group;  // past those, a split has this many for each of the sequence's unsplit groups,
   int long_keys;            // up to this many
 };
@@ -50,7 +51,8 @@ HRX_HOST_OR_DEVICE u32 split_limit(const SplitRule& rule, u32 keys, u32 rows, u3
   const u32 room = most(rule.most_groups, rule.least_groups + groups - 1);
   if (room < 2 * groups || keys <= rows) return 1;
   const u32 long_keys = least(groups * rule.keys_for_each_group, rule.long_keys);
-  const u32 if_short = least(((keys - 1) >> rule.short_bits) + 1, rule.short_splits);
+  const u32 if_short = least(((keys - 1) >> rule.short_bits) + 1,
+                             rows > static_cast<u32>(rule.short_rows) ? 1 : rule.short_splits);
   const u32 splits =
       least(least(most(if_short, (keys - 1) / long_keys + 1), rule.most_splits), room / groups);
   // A partial result is as large as a key, so a split with fewer keys than rows would move more than it

@@ -19,7 +19,7 @@ HRX_DEVICE float keep_representable(float x, DType dtype) {
 HRX_DEVICE float finish_row(SoftmaxState state, SoftmaxState sink, char* lse) {
   const SoftmaxState whole = state.joined(sink);
   if (lse) at<float>(lse) = whole.log_sum_exp();
-  return state.share_of(whole);
+  return sink.empty() ? !state.empty() : state.share_of(whole);
 }
 
 HRX_DEVICE Run gated(Run run, const Run& gate) {

@@ -27,11 +27,12 @@ struct Flash {
     KeyScan scan;
   };
 
-  static HRX_DEVICE void run(const Params& p, Shared& shared) {
+  static HRX_DEVICE void run(const Params& p, Shared& lds) {
     if (p.splitting.most_groups) allow_next_kernel();
     const Work work = find_work<Shape::kRows, Shape::kTakesLists>(p);
     if (work.rows <= 0) return;
 
+    Shared& shared = invariant_lds(lds);
     const Queries<Shape> q(p, work, shared.passing_queries, shared.resident_queries);
     const ScoreRules<Shape> rules(p, work, shared.resident_queries.row_scales);
     OnlineSoftmax<Shape> softmax(rules.logits_per_score(p));
@@ -39,11 +40,12 @@ struct Flash {
     Accumulator zeros = {};
     if constexpr (Shape::kHeadDim <= 256) settle(zeros.value);
 
+    const int wave_key = Shape::kKeyWaves > 1 ? invariant(Shape::first_key()) : 0;
     KeyStream<Shape> stream(p, work, shared.keys_and_values, shared.scan);
     stream.for_each_tile([&](const KeyTile& tile, const auto& k, const auto& v) HRX_INLINE_LAMBDA {
       HRX_NO_UNROLL
       for (int step = 0; step < Shape::kKeySteps; ++step) {
-        const int first_key = Shape::first_key(step);
+        const int first_key = wave_key + step * Shape::kKeyWaves * Shape::kWaveKeys;
         // Waves that share channels meet at a barrier, so none of them may leave early.
         if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile, first_key)) continue;
         auto scores = Multiply::scores(q, k, first_key, zeros);

@@ -14,11 +14,11 @@ struct FlashOutput {
   static constexpr int kPassChannels =
       Shape::kRows * Shape::kKeyWaves <= 64 && Shape::kValueDim % 128 == 0 ? 128 : 64;
   static constexpr int kPassRuns = kPassChannels / kChunkSize;
+  static_assert(Shape::kRows <= Shape::kThreads);
 
   alignas(kChunkBytes) float values[Shape::kKeyWaves][Shape::kRows][kPassChannels + 4];
   SoftmaxState states[Shape::kKeyWaves][Shape::kRows];
   float factors[Shape::kKeyWaves][Shape::kRows];
-  QueryRow rows[Shape::kRows];
 
   HRX_DEVICE void write(const AttentionParams& p, const Work& work, OnlineSoftmax<Shape>& softmax) {
     if (Shape::kKeyWaves == 1 && p.plain_out && work.split < 0) return write_plain(p, work, softmax);
@@ -27,24 +27,21 @@ struct FlashOutput {
       const SoftmaxState state = softmax.state(row);
       if (leads_row()) states[Shape::key_wave()][group_row(row)] = state;
     }
+    barrier();
+    if (thread_index() < work.rows) merge_states(p, work, thread_index());
     const int launch_channel = Shape::first_launch_channel(p);
     const int channels = lesser(p.out.extent[kChannel] - launch_channel, Shape::kValueDim);
     HRX_NO_UNROLL
-    for (int first_channel = 0; first_channel < greater(channels, 1); first_channel += kPassChannels) {
+    for (int first_channel = 0; first_channel < channels; first_channel += kPassChannels) {
       if (first_channel > 0) barrier();
       deposit(softmax, first_channel);
       barrier();
-      if (first_channel == 0) {
-        HRX_NO_UNROLL
-        for (int row = thread_index(); row < work.rows; row += Shape::kThreads) merge_states(p, work, row);
-        barrier();
-      }
       HRX_NO_UNROLL
       for (int item = thread_index(); item - lane_index() < work.rows * kPassRuns; item += Shape::kThreads) {
         const int row = lesser(item / kPassRuns, work.rows - 1), in_pass = item % kPassRuns * kChunkSize;
         const bool stores = item / kPassRuns == row && first_channel + in_pass < channels;
-        emit_run(p, work, rows[row], launch_channel + first_channel + in_pass, merged_run(row, in_pass),
-                 stores);
+        emit_run(p, work, work.row(p, row), launch_channel + first_channel + in_pass,
+                 merged_run(row, in_pass), stores);
       }
     }
   }
@@ -61,20 +58,15 @@ struct FlashOutput {
   static HRX_DEVICE void write_plain(const AttentionParams& p, const Work& work,
                                      OnlineSoftmax<Shape>& softmax) {
     if (agreed(Shape::first_row()) >= work.rows) return;
-    SoftmaxState states[Rows::kRows];
-    Rows factors = Rows::of([&](int row) HRX_INLINE_LAMBDA {
-      states[row] = softmax.state(row);
-      return finish_row(states[row], SoftmaxState::none(), nullptr);
-    });
+    Rows factors =
+        Rows::of([&](int row) HRX_INLINE_LAMBDA { return softmax.mean_of_values(softmax.state(row)); });
     if (HRX_RARELY(p.sinks.data || p.lse.data)) {
-      factors = Rows::of([&](int row) HRX_INLINE_LAMBDA {
+      HRX_UNROLL
+      for (int row = 0; row < Rows::kRows; ++row) {
         const bool records = group_row(row) < work.rows && leads_row();
-        return emit_state<false>(p, work, work.row(p, group_row(row)), states[row], records);
-      });
+        factors[row] *= emit_state<false>(p, work, work.row(p, group_row(row)), softmax.state(row), records);
+      }
     }
-    HRX_UNROLL
-    for (int row = 0; row < Rows::kRows; ++row)
-      factors[row] *= softmax.share_of_values(states[row], states[row]);
     float largest = 0;
     softmax.values.map([&](float value, int row) HRX_INLINE_LAMBDA {
       const float result = fused(value, factors[row], 0);
@@ -100,34 +92,22 @@ struct FlashOutput {
   HRX_DEVICE void merge_states(const AttentionParams& p, const Work& work, int row) {
     SoftmaxState whole = states[0][row];
     HRX_UNROLL
-    for (int wave = 1; wave < Shape::kKeyWaves; ++wave)
-      whole.max = max_number(whole.max, states[wave][row].max);
-    whole.sum = 0;
-    HRX_UNROLL
-    for (int wave = 0; wave < Shape::kKeyWaves; ++wave) whole.sum += states[wave][row].sum_at(whole.max);
-    rows[row] = work.row(p, row);
-    const float factor = emit_state(p, work, rows[row], whole);
+    for (int wave = 1; wave < Shape::kKeyWaves; ++wave) whole = whole.joined(states[wave][row]);
+    const float factor = emit_state(p, work, work.row(p, row), whole);
     HRX_UNROLL
     for (int wave = 0; wave < Shape::kKeyWaves; ++wave) {
       factors[wave][row] = OnlineSoftmax<Shape>::share_of_values(states[wave][row], whole) * factor;
     }
   }
 
-  HRX_DEVICE void deposit(const OnlineSoftmax<Shape>& softmax, int first_channel) {
-    const int lane = lane_index();
+  HRX_DEVICE void deposit(OnlineSoftmax<Shape>& softmax, u32 first_channel) {
     HRX_UNROLL
-    for (int column = 0; column < Shape::kChannelTiles; ++column) {
-      const u32 channel = Shape::first_channel() + column * kTileSize;
-      if (channel / kPassChannels * kPassChannels != static_cast<u32>(first_channel)) continue;
-      HRX_UNROLL
-      for (int tile = 0; tile < Shape::kRowTiles; ++tile) {
-        HRX_UNROLL
-        for (int e = 0; e < Accumulator::kElements; ++e) {
-          values[Shape::key_wave()][group_row(tile * kRowSlots + row_slot(e))]
-                [channel % kPassChannels + accumulator_column(lane, e)] =
-                    softmax.values[tile][column].value[e];
-        }
-      }
+    for (int row = 0; row < Rows::kRows; ++row) {
+      float* own = values[Shape::key_wave()][group_row(row)] + accumulator_column(lane_index(), 0);
+      softmax.values.each_in_row(row, 0, [&](float x, int column) HRX_INLINE_LAMBDA {
+        const u32 tile_channel = Shape::first_channel() + column / kTileSize * kTileSize - first_channel;
+        if (tile_channel < kPassChannels) own[tile_channel + column % kTileSize] = x;
+      });
     }
   }
 

@@ -19,11 +19,7 @@ HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& 
       const Operand operand = right.take(step, column);
       HRX_UNROLL
       for (int row = 0; row < RowTiles; ++row) {
-        if constexpr (Hiding) {
-          multiply_add_hiding<Element>(sums[row][column], lefts(row, 0), operand);
-        } else {
-          multiply_add<Element>(sums[row][column], lefts(row, 0), operand);
-        }
+        multiply_add<Element, Hiding>(sums[row][column], lefts(row, 0), operand);
         settle(sums[row][column].value);
       }
     }
@@ -93,13 +89,6 @@ class Products {
       done = pinned_uniform(true);
     }
     if (!done) add_product<Element, Shape::kKeyTiles>(sums, left, columns);
-  }
-
- private:
-  template <int Count>
-  static HRX_DEVICE float tree_sum(const float* terms) {
-    if constexpr (Count > 1) return tree_sum<Count / 2>(terms) + tree_sum<Count / 2>(terms + Count / 2);
-    return *terms;
   }
 };
 

@@ -2,30 +2,31 @@
 // their way to LDS. K and V need not share a format, and one of them may be plain.
 #pragma once
 
+#include "arch/block_layout.h"
 #include "attention/cache_rows.h"
 
 namespace hrx::attention {
 
-// Half of the waves take K and half V, so that each has one format and one array. A lane's share is a block
-// of 32 channels from pairs of rows: it finds one address and one scale for all of those channels.
+// Half of the waves take K and half V, so that each has one format and one array.
 template <class Shape>
 class QuantizedCopy {
  public:
   HRX_DEVICE explicit QuantizedCopy(const AttentionParams& p)
       : takes_values_(agreed(wave_index()) >= Shape::kWaves / 2),
-        way_(pinned_uniform(way_of(p))),
-        read_block_(lesser<u32>(block(), greater(live_runs(p) - 1, 0) / kBlockRuns)) {}
+        way_(pinned_uniform(invariant(way_of(p)))),
+        read_block_(lesser<u32>(Layout::block(), greater(live_runs(p) - 1, 0) / kBlockRuns)) {}
 
   // `rows(cache, channels to pass over)` gives a TileCopy's source.
   template <class Tiles, class Rows>
   HRX_DEVICE void start(const AttentionParams& p, Tiles&, const Rows& rows) {
-    if (!in_team()) return;
+    if (!Layout::has_share()) return;
     const int way = pinned_uniform(way_);  // or each test of it would hold a scalar register
     const auto source = rows(cache(p), 0);
     const auto for_each_row = [&](const auto& load) HRX_INLINE_LAMBDA {
       HRX_UNROLL
       for (int i = 0; i < 2 * kPairs; ++i) {
-        const SourceRow row = source(first_row(), i / 2 * kPairStep + i % 2 * second_row_step());
+        const SourceRow row =
+            source(Layout::first_row(takes_values_), Layout::rows_ahead(takes_values_, i / 2, i % 2));
         LooseBlock& held = held_[i / 2][i % 2];
         if (row.live) {
           load(held, row);
@@ -54,7 +55,7 @@ class QuantizedCopy {
         }
       });
     }
-    if (pinned_uniform(way_) == kLate) {
+    if (pinned_uniform(way_) >= kOddFp8) {
       HRX_SIDE_PATH("plain or odd rows");
       for_each_row([&](LooseBlock& held, const SourceRow& row) HRX_INLINE_LAMBDA {
         const u64 place = row.address() - cache(p).data;
@@ -65,8 +66,8 @@ class QuantizedCopy {
 
   template <class Tiles>
   HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) const {
-    if (!in_team()) return;
-    if constexpr (kValuesTransposed) {
+    if (!Layout::has_share()) return;
+    if constexpr (Layout::kColumnsDiffer) {
       takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
     } else {
       finish_in(p, takes_values_ ? reinterpret_cast<decltype(tiles.k)&>(tiles.v) : tiles.k);
@@ -75,23 +76,12 @@ class QuantizedCopy {
 
  private:
   using Element = typename Shape::Element;
-  // Otherwise V lies in LDS as K does.
-  static constexpr bool kValuesTransposed = BlockColumnTile<16, 64>::kRowsTogether == 2;
-  static constexpr int kBlockRuns = kBlockChannels / kChunkSize;
-  static constexpr u32 kBlocks = Shape::kKeyColumns / kBlockChannels, kTeamThreads = Shape::kThreads / 2;
-  static constexpr u32 kShares = Shape::kKeys / 2 * kBlocks;
-  static constexpr int kPairs = (kShares + kTeamThreads - 1) / kTeamThreads;
-  static constexpr int kPairStep = 2 * kTeamThreads / kBlocks;  // in rows
-  static_assert(Shape::kKeyColumns == Shape::kValueColumns && kTeamThreads >= 8 * kBlocks);
+  using Layout = BlockLayout<Shape::kKeys, Shape::kKeyColumns, Shape::kThreads / 2>;
+  static constexpr int kBlockRuns = Layout::kBlockRuns, kPairs = Layout::kPairs;
+  static_assert(Shape::kKeyColumns == Shape::kValueColumns);
 
   // Plain rows, and fp8 ones that are not whole aligned blocks, are read late: only their place waits.
-  enum Way { kQ8, kQ4, kFp8, kLate };
-
-  static HRX_DEVICE u32 member() { return static_cast<u32>(thread_index()) % kTeamThreads; }
-  static HRX_DEVICE bool in_team() {
-    return kShares >= kTeamThreads ||
-           static_cast<u32>(wave_index()) % (Shape::kWaves / 2) < kShares / kWaveSize;
-  }
+  enum Way { kQ8, kQ4, kFp8, kOddFp8, kPlain };
 
   HRX_DEVICE const Tensor<4>& cache(const AttentionParams& p) const { return takes_values_ ? p.v : p.k; }
   HRX_DEVICE CacheFormat format(const AttentionParams& p) const {
@@ -107,39 +97,7 @@ class QuantizedCopy {
     const u32 low_bits = reinterpret_cast<u64>(cache(p).data) | stride_bytes[kBatch] | stride_bytes[kToken] |
                          stride_bytes[kHead];
     const bool whole = low_bits % kChunkBytes == 0 && live_runs(p) % kBlockRuns == 0;
-    return format(p) == CacheFormat::fp8 && whole ? kFp8 : kLate;
-  }
-
-  // Eight neighbouring lanes store at once: two blocks of four pairs. A wave reads up to four blocks of a
-  // row.
-  static constexpr u32 kWaveBlocks = kBlocks < 4 ? kBlocks : 4;
-  static HRX_DEVICE u32 block() {
-    return member() % 2 + member() / 8 % (kWaveBlocks / 2) * 2 + member() / 32 % (kBlocks / kWaveBlocks) * 4;
-  }
-  static HRX_DEVICE u32 pair() {
-    return member() / 2 % 4 + member() / (4 * kWaveBlocks) % 2 * 4 + member() / (8 * kBlocks) * 8;
-  }
-  static HRX_DEVICE int first_run() { return block() * kBlockRuns; }
-
-  // A tile that stores adjacent rows together gets those. Any other gets rows 0, 1, 10 and 11 at once, or the
-  // like, which lie in different banks on every target.
-  HRX_DEVICE bool rows_adjoin() const { return kValuesTransposed && takes_values_; }
-  HRX_DEVICE int second_row_step() const { return rows_adjoin() ? 1 : 4; }
-  HRX_DEVICE int first_row() const { return rows_adjoin() ? 2 * pair() : spread_row(); }
-  static HRX_DEVICE int spread_row() {
-    return pair() % 4 + (pair() / 2 ^ pair() / 4) % 2 * 8 + pair() / 8 * 16;
-  }
-
-  template <class Tile>
-  static HRX_DEVICE void store(Tile& tile, int pair_index, int run, const Chunk (&rows)[2]) {
-    const int ahead = pair_index * kPairStep;
-    if constexpr (Tile::kRowsTogether == 2) {
-      tile.store(pair() + ahead / 2, first_run() + run, rows);
-    } else {
-      HRX_UNROLL
-      for (int r = 0; r < 2; ++r)
-        store_whole(tile.chunk(spread_row() + ahead + 4 * r, first_run() + run), rows[r]);
-    }
+    return format(p) == CacheFormat::plain ? kPlain : whole ? kFp8 : kOddFp8;
   }
 
   template <class Tile>
@@ -147,26 +105,31 @@ class QuantizedCopy {
     const int way = pinned_uniform(way_);
     if (way == kQ8) {
       HRX_SIDE_PATH("q8_0");
-      finish_as<CacheFormat::q8_0>(tile);
+      finish_as<CacheFormat::q8_0>(p, tile);
     } else if (way == kQ4) {
       HRX_SIDE_PATH("q4_0");
-      finish_as<CacheFormat::q4_0>(tile);
-    } else if (way == kFp8) {
+      finish_as<CacheFormat::q4_0>(p, tile);
+    } else if (way != kPlain) {
       HRX_SIDE_PATH("fp8");
-      finish_as<CacheFormat::fp8>(tile);
+      finish_as<CacheFormat::fp8>(p, tile);
     } else {
       HRX_SIDE_PATH("plain or odd rows");
-      finish_late(reread(p), tile);
+      finish_plain(reread(p), tile);
     }
   }
 
   template <CacheFormat Format, class Tile>
-  HRX_DEVICE void finish_as(Tile& tile) const {
+  HRX_DEVICE void finish_as(const AttentionParams& p, Tile& tile) const {
     constexpr bool kFp8Bytes = Format == CacheFormat::fp8;
     HRX_UNROLL
     for (int i = 0; i < kPairs; ++i) {
+      LooseBlock blocks[2] = {held_[i][0], held_[i][1]};
+      if (kFp8Bytes && pinned_uniform(way_) == kOddFp8) {
+        HRX_SIDE_PATH("plain or odd rows");
+        blocks[0] = read_odd_fp8(reread(p), held_[i][0]), blocks[1] = read_odd_fp8(reread(p), held_[i][1]);
+      }
       const auto bytes = [&](int r, int run) HRX_INLINE_LAMBDA -> RunBytes {
-        const LooseBlock& held = held_[i][r];
+        const LooseBlock& held = blocks[r];
         if constexpr (kFp8Bytes) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
         constexpr int kWords = Format == CacheFormat::q8_0 ? 8 : 4;
         return {{held.word(2 * run % kWords, kWords), held.word(2 * run % kWords + 1, kWords)}, held.scale()};
@@ -176,28 +139,24 @@ class QuantizedCopy {
         for (int run = 0; run < kBlockRuns; ++run) {
           const RunBytes first = bytes(0, run), second = bytes(1, run);
           // Where widening can put any two values side by side, it transposes them for nothing.
-          if constexpr (Tile::kRowsTogether == 2 && (kFp8Bytes || Element::dtype == DType::bfloat16)) {
-            if (!kFp8Bytes || !with_care) {
-              const Run lows = dequantize(Format, run, first), highs = dequantize(Format, run, second);
-              tile.store_pairs(pair() + i * kPairStep / 2, first_run() + run, [&](int c) HRX_INLINE_LAMBDA {
-                return kFp8Bytes
-                           ? widen_fp8_pair<Element>(first.words[c / 4], c % 4, second.words[c / 4], c % 4)
-                           : pack_pair<Element>(lows.value[c], highs.value[c]);
-              });
-              continue;
-            }
+          if (Tile::kRowsTogether == 2 && (kFp8Bytes || Element::dtype == DType::bfloat16) && !with_care) {
+            const Run lows = dequantize(Format, run, first), highs = dequantize(Format, run, second);
+            Layout::store_pairs(tile, i, run, [&](int c) HRX_INLINE_LAMBDA {
+              return kFp8Bytes
+                         ? widen_fp8_pair<Element>(first.words[c / 4], c % 4, second.words[c / 4], c % 4)
+                         : pack_pair<Element>(lows.value[c], highs.value[c]);
+            });
+          } else {
+            Chunk rows[2];
+            dequantize_to<Element>(rows[0], Format, run, first, with_care);
+            dequantize_to<Element>(rows[1], Format, run, second, with_care);
+            Layout::store(tile, i, run, rows);
           }
-          Chunk rows[2];
-          HRX_UNROLL
-          for (int r = 0; r < 2; ++r)
-            dequantize_to<Element>(rows[r], Format, run, r ? second : first, with_care);
-          store(tile, i, run, rows);
         }
       };
       bool careful = false;
       HRX_UNROLL
-      for (int run = 0; run < 2 * kBlockRuns; ++run)
-        careful |= needs_care<Element>(Format, bytes(run % 2, run / 2));
+      for (int n = 0; n < 2 * kBlockRuns; ++n) careful |= needs_care<Element>(Format, bytes(n % 2, n / 2));
       if (HRX_RARELY(careful)) {
         HRX_SIDE_PATH("fp8 NaN or large scales");
         widen(true);
@@ -207,26 +166,38 @@ class QuantizedCopy {
     }
   }
 
+  // Calls `read(run, its address)` for the runs that exist, of a row whose place has waited.
+  template <int Bytes, class Read>
+  HRX_DEVICE void read_late(const AttentionParams& p, const LooseBlock& held, const Read& read) const {
+    const char* row = cache(p).data + static_cast<i64>(u64{held.raw[1]} << 32 | held.raw[0]);
+    const int first = pinned(Layout::first_run());
+    HRX_UNROLL
+    for (int run = 0; run < kBlockRuns; ++run)
+      if (held.raw[2] && first + run < live_runs(p)) read(run, row + (first + run) * Bytes);
+  }
+
+  HRX_DEVICE LooseBlock read_odd_fp8(const AttentionParams& p, const LooseBlock& place) const {
+    LooseBlock block = {};
+    read_late<kChunkSize>(p, place, [&](int run, const char* address) HRX_INLINE_LAMBDA {
+      const u64 bytes = load_loose(address);
+      block.raw[2 * run] = bytes, block.raw[2 * run + 1] = bytes >> 32;
+    });
+    return block;
+  }
+
   template <class Tile>
-  HRX_DEVICE void finish_late(const AttentionParams& p, Tile& tile) const {
+  HRX_DEVICE void finish_plain(const AttentionParams& p, Tile& tile) const {
     HRX_UNROLL
     for (int i = 0; i < kPairs; ++i) {
       Chunk runs[kBlockRuns][2] = {};
       HRX_UNROLL
-      for (int index = 0; index < 2 * kBlockRuns; ++index) {
-        const u32* held = held_[i][index % 2].raw;
-        const char* row = cache(p).data + static_cast<i64>(u64{held[1]} << 32 | held[0]);
-        const int run = pinned(first_run()) + index / 2;
-        if (!held[2] || run >= live_runs(p)) continue;
-        Chunk& chunk = runs[index / 2][index % 2];
-        if (format(p) == CacheFormat::plain) {
-          copy_chunk(chunk, load_whole(reinterpret_cast<const Chunk*>(row)[run]));
-        } else {
-          dequantize_to<Element>(chunk, CacheFormat::fp8, run, load_run_bytes(CacheFormat::fp8, row, run));
-        }
+      for (int r = 0; r < 2; ++r) {
+        read_late<kChunkBytes>(p, held_[i][r], [&](int run, const char* address) HRX_INLINE_LAMBDA {
+          copy_chunk(runs[run][r], load_whole(at<Chunk>(address)));
+        });
       }
       HRX_UNROLL
-      for (int run = 0; run < kBlockRuns; ++run) store(tile, i, run, runs[run]);
+      for (int run = 0; run < kBlockRuns; ++run) Layout::store(tile, i, run, runs[run]);
     }
   }
 

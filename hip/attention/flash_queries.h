@@ -49,8 +49,7 @@ class Queries {
 
   static HRX_DEVICE void load(const AttentionParams& p, const Work& work, Tile& tile, float* row_scales) {
     const auto locate_row = [&](int index, int ahead) HRX_INLINE_LAMBDA {
-      const QueryRow row = work.row(p, index + ahead);
-      return SourceRow{work.sequence.locate_row(p.q, row), true};
+      return SourceRow{work.sequence.locate_row(p.q, work.row(p, index + ahead)), true};
     };
     const int live_chunks = p.q.extent[kChannel] / kChunkSize;
     if (HRX_RARELY(p.q.dtype == DType::float32)) {
@@ -68,8 +67,10 @@ class Queries {
   static HRX_DEVICE void narrow_rows(const Source& source, int live_chunks, Tile& tile, float* row_scales) {
     constexpr int kLanes = 8, kRuns = Tile::kChunks / kLanes;
     const int first_chunk = thread_index() % kLanes;
-    HRX_NO_UNROLL
-    for (int row = thread_index() / kLanes; row < Shape::kRows; row += Shape::kThreads / kLanes) {
+    HRX_NO_UNROLL  // by whole waves, or ptxas takes all that follows for divergent
+    for (int first = agreed(wave_index()) * kWaveSize; first < Shape::kRows * kLanes;
+         first += Shape::kThreads) {
+      const int row = static_cast<u32>(first + lane_index()) / kLanes;
       const char* address = source(row, 0).address();
       Run runs[kRuns] = {};
       float largest = 0;

@@ -10,6 +10,8 @@ namespace hrx::attention {
 template <class Shape, bool Listed>
 struct ScoreTile {
   using Rows = typename Shape::Scores::Rows;
+  using KeyBits = Either<(Shape::kKeyTiles > 2), u64, u32>;
+  static constexpr int kBits = 8 * sizeof(KeyBits);
 
   typename Shape::Scores& scores;
   int first_key;  // or slot, with a list
@@ -92,27 +94,30 @@ struct ScoreTile {
 
   // With a list, the scan has already applied the one token's window. Bit 0 of `live` is the first slot.
   HRX_DEVICE void hide_dead_slots(u64 live) {
-    HRX_SIDE_PATH("hidden scores");
-    const int lane = pinned(lane_index());
-    HRX_UNROLL
-    for (int row = 0; row < Rows::kRows; ++row) {
-      scores.each_in_row(row, lane, [&](float& score, int column) HRX_INLINE_LAMBDA {
-        score = live >> column & 1 ? score : kHidden;
-      });
-    }
+    show_only([&](int) HRX_INLINE_LAMBDA { return live; });
   }
 
   // Hides what lies outside each row's window, or outside the workgroup's keys.
   HRX_DEVICE void apply_window(const AttentionParams& p, const Work& work) {
+    const auto from = [&](int key) HRX_INLINE_LAMBDA {
+      return key - first_key < kBits ? ~KeyBits{0} << greater(key - first_key, 0) : 0;
+    };
+    show_only([&](int row) HRX_INLINE_LAMBDA {
+      const int token = work.row(p, row).token;
+      const KeyRange seen = work.seen_by_all(p, token, token);
+      return from(seen.begin) & ~from(seen.end);
+    });
+  }
+
+  template <class KeysOfRow>
+  HRX_DEVICE void show_only(const KeysOfRow& keys_of_row) {
     HRX_SIDE_PATH("hidden scores");
     const int lane = pinned(lane_index());
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const int token = work.row(p, group_row(lane, row)).token;
-      const KeyRange seen = work.seen_by_all(p, token, token);
-      const KeyRange in_tile = {seen.begin - first_key, seen.end - first_key};
-      scores.each_in_row(row, lane, [&](float& score, int key) HRX_INLINE_LAMBDA {
-        score = in_tile.contains(key) ? score : kHidden;
+      const KeyBits shown = KeyBits(keys_of_row(group_row(lane, row))) >> accumulator_column(lane, 0);
+      scores.each_in_row(row, 0, [&](float& score, int key) HRX_INLINE_LAMBDA {
+        score = shown >> key & 1 ? score : kHidden;
         // Or all the comparisons come first, and each holds a scalar register.
         if (Shape::kKeyTiles > 2) settle(score);
       });
@@ -130,9 +135,11 @@ class ScoreRules {
     const int last_token = work.row(p, Shape::first_row() + Shape::kWaveRows - 1).token;
     some_rows_see_ = work.sequence.window(p, first_token, last_token);
     all_rows_see_ = work.seen_by_all(p, first_token, last_token);
-    all_rows_see_.end = wave_uniform(all_rows_see_.end);
-    if (Shape::kTakesLists && work.slots.list) some_rows_see_ = work.slots.range;
+    if (listed(work)) some_rows_see_ = all_rows_see_ = work.slots.range;
     if (Shape::first_row() >= work.rows) some_rows_see_ = {};
+    some_rows_see_ = {invariant(some_rows_see_.begin), invariant(some_rows_see_.end)};
+    all_rows_see_ = {invariant(all_rows_see_.begin), invariant(all_rows_see_.end)};
+    plain_end_ = invariant(unscaled_ ? all_rows_see_.end : 0);
   }
 
   HRX_DEVICE float logits_per_score(const AttentionParams& p) const { return unscaled_ ? p.scale : 1; }
@@ -145,22 +152,25 @@ class ScoreRules {
   HRX_DEVICE bool apply(const AttentionParams& p, const Work& work, const KeyTile& tile, int in_tile,
                         typename Shape::Scores& scores) const {
     const int first_key = tile.first_slot + in_tile;
-    const bool listed = Shape::kTakesLists && work.slots.list;
-    const bool list_hides = listed && tile.live != kAllLive<Shape::kKeys>;
-    const bool window_hides = !listed && !all_rows_see_.covers(first_key, Shape::kWaveKeys);
-    if (!HRX_RARELY(!unscaled_ || tile.needs_mask || (list_hides | window_hides))) return false;
+    const bool ragged = Shape::kTakesLists && tile.live != kAllLive<Shape::kKeys>;
+    const bool plain = KeyRange{all_rows_see_.begin, plain_end_}.covers(first_key, Shape::kWaveKeys);
+    if (!HRX_RARELY(!plain || tile.needs_mask || ragged)) return false;
     ScoreTile<Shape, Shape::kTakesLists> steps{scores, first_key};
     if (!unscaled_) steps.scale_and_bias(reread(p), work, row_scales_);
     const bool mask_hid = tile.needs_mask && wave_any(steps.apply_mask(reread(p), work));
-    if (list_hides) steps.hide_dead_slots(tile.live >> in_tile);
+    const bool window_hides = !listed(work) && !all_rows_see_.covers(first_key, Shape::kWaveKeys);
+    if (listed(work) && ragged) steps.hide_dead_slots(tile.live >> in_tile);
     if (window_hides) steps.apply_window(reread(p), work);
     return mask_hid || window_hides;
   }
 
  private:
+  static HRX_DEVICE bool listed(const Work& work) { return Shape::kTakesLists && work.slots.list; }
+
   const float* row_scales_;
   bool unscaled_;
   KeyRange some_rows_see_, all_rows_see_;
+  int plain_end_;  // of the keys whose scores need no step
 };
 
 }  // namespace hrx::attention

@@ -56,7 +56,7 @@ struct FlashShape {
     return static_cast<u32>(wave_index()) / (kChannelWaves * kKeyWaves) % kRowWaves;
   }
   static HRX_DEVICE int first_row() { return row_wave() * kWaveRows; }
-  static HRX_DEVICE int first_key(int step) { return (step * kKeyWaves + key_wave()) * kWaveKeys; }
+  static HRX_DEVICE int first_key() { return key_wave() * kWaveKeys; }  // in the first step
   static HRX_DEVICE int first_depth() { return channel_wave() * kWaveDepth; }
   static HRX_DEVICE int first_channel() { return channel_wave() * kWaveChannels; }
   // V's channels go in several launches only for the widest heads.

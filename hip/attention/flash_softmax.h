@@ -34,7 +34,7 @@ struct OnlineSoftmax {
   // subtracted, so its bits do not depend on them.
   HRX_DEVICE void weigh(Scores& scores) {
     const Rows largest = scores.lane_max(max);
-    if (wave_any(outgrown_by(largest))) {
+    if (wave_any(Rows::any([&](int row) HRX_INLINE_LAMBDA { return outgrows(row, largest[row]); }))) {
       HRX_SIDE_PATH("rescale");
       values *= follow(largest);
       some_large_ = wave_any(any_large());
@@ -55,20 +55,18 @@ struct OnlineSoftmax {
     return {max[row] * logits_per_score, sum * (power_of_two(-kWeightShift) * kInverseLift)};
   }
 
-  // Turns a part's `values` into their share of the mean over `whole`.
+  // Turn `values` into their mean, and a part's into their share of the mean over `whole`.
+  static HRX_DEVICE float mean_of_values(const SoftmaxState& state) {
+    return state.empty() ? 0 : reciprocal(state.sum) * power_of_two(-kWeightShift);
+  }
   static HRX_DEVICE float share_of_values(const SoftmaxState& part, const SoftmaxState& whole) {
-    return part.empty()
-               ? 0
-               : exp_fast(part.max - whole.max) * reciprocal(whole.sum) * power_of_two(-kWeightShift);
+    return part.empty() ? 0 : exp_fast(part.max - whole.max) * mean_of_values(whole);
   }
 
  protected:
   HRX_DEVICE float rate() const { return logits_per_score * kLog2E; }
 
   HRX_DEVICE bool outgrows(int row, float score) const { return (score - max[row]) * rate() > kSlackBits; }
-  HRX_DEVICE bool outgrown_by(const Rows& largest) const {
-    return Rows::any([&](int row) HRX_INLINE_LAMBDA { return outgrows(row, largest[row]); });
-  }
 
   // Moves the maxima that are outgrown, and returns the factors for their values.
   HRX_DEVICE Rows follow(const Rows& lane_largest) {

@@ -35,12 +35,12 @@ class PlainCopy {
 
   template <class Rows>
   HRX_DEVICE void start(const AttentionParams& p, Tiles& tiles, const Rows& rows) {
-    k_.template start<Padding::finite>(tiles.k, rows(p.k, 0), greater(p.q.extent[kChannel] / kChunkSize, 1));
-    if constexpr (!Shape::kValuesInKeys) {
-      const int first = Shape::first_launch_channel(p);
-      v_.template start<Padding::finite>(tiles.v, rows(p.v, first),
-                                         greater((p.out.extent[kChannel] - first) / kChunkSize, 1));
-    }
+    const int first = Shape::first_launch_channel(p);
+    const auto keys = k_.locate(rows(p.k, 0));
+    const auto values = v_.locate(rows(p.v, first));
+    k_.template start<Padding::finite>(tiles.k, keys, live_chunks(p.q.extent[kChannel]));
+    if constexpr (!Shape::kValuesInKeys)
+      v_.template start<Padding::finite>(tiles.v, values, live_chunks(p.out.extent[kChannel] - first));
   }
 
   HRX_DEVICE void finish(const AttentionParams&, Tiles& tiles) const {
@@ -49,6 +49,8 @@ class PlainCopy {
   }
 
  private:
+  static HRX_DEVICE int live_chunks(u32 channels) { return greater<int>(channels / kChunkSize, 1); }
+
   TileCopy<decltype(Tiles::k), Shape::kThreads> k_;
   TileCopy<ColumnTile<Shape::kKeys, Shape::kValueColumns>, Shape::kThreads> v_;
 };
@@ -71,17 +73,17 @@ class KeyStream {
     // With one buffer a tile can be in flight only in registers.
     constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
     Walk walk(p_, work_);
-    const int whole_kind = pinned_uniform(kind_of_whole_tiles(p_));
+    const int whole_kind = pinned_uniform(invariant(kind_of_whole_tiles(p_)));
     KeyTile current = {};
     int buffer = 0;
     do {
       const KeyTile next = walk.next(p_, work_, scan_);
       const int next_buffer = (buffer ^ 1) & (Shape::kStages - 1);
       Tiles& filling = buffers_[next_buffer];
-      if (kStartsEarly) start(next, whole_kind, filling);
+      if (kStartsEarly) start(next, walk.places(scan_, next), whole_kind, filling);
       if (current.live) body(current, buffers_[buffer].k, buffers_[buffer].values());
       if (Shape::kStages == 1) barrier();
-      if (!kStartsEarly) start(next, whole_kind, filling);
+      if (!kStartsEarly) start(next, walk.places(scan_, next), whole_kind, filling);
       if (next.live) copy_.finish(p_, filling);
       publish_copies();
       current = next;
@@ -102,7 +104,7 @@ class KeyStream {
                                                        : kRagged;
   }
 
-  HRX_DEVICE void start(const KeyTile& tile, int whole_kind, Tiles& tiles) {
+  HRX_DEVICE void start(const KeyTile& tile, const KeyPlace* places, int whole_kind, Tiles& tiles) {
     // Ifs that the compiler cannot nest: it would load into other registers in each, and wait to copy them.
     const int kind =
         pinned_uniform(tile.live != kAllLive<Shape::kKeys> ? kRagged : whole_kind) * (tile.live != 0);
@@ -124,26 +126,14 @@ class KeyStream {
           });
     }
     if (pinned_uniform(kind) <= kAdjacent) return;
-    const KeyPlace* places = Walk::places(work_, scan_, tile);
+    // From the arguments again, so that the loop keeps nothing in registers for these.
     if (pinned_uniform(kind) == kScattered) {
       HRX_SIDE_PATH("scattered tile");
-      // From the arguments again, so that the loop keeps nothing in registers for this.
-      start_places(reread(p_), tiles, ~u64{0},
-                   [&](u32 row) HRX_INLINE_LAMBDA { return load_whole(places[row]); });
-      drain_lds_loads();
+      start_places(reread(p_), tiles, {0, ~u64{0}, false}, places, true);
     }
     if (pinned_uniform(kind) == kRagged) {
       HRX_SIDE_PATH("ragged tile");
-      const AttentionParams& p = reread(p_);
-      const bool scattered = pinned_uniform(whole_kind) == kScattered;
-      const int batch = pinned_uniform(first_place(p).page_or_batch),
-                first_token = first_place(p).token + tile.first_slot;
-      start_places(p, tiles, tile.live, [&](u32 row) HRX_INLINE_LAMBDA {
-        const KeyPlace found = load_whole(places[row]);
-        return KeyPlace{scattered ? found.page_or_batch : batch,
-                        scattered ? found.token : first_token + static_cast<int>(row)};
-      });
-      drain_lds_loads();
+      start_places(reread(p_), tiles, tile, places, pinned_uniform(whole_kind) == kScattered);
     }
   }
 
@@ -151,17 +141,20 @@ class KeyStream {
     return {work_.sequence.batch - (kTakesPieces ? p.first_batch : 0), work_.sequence.kv_start};
   }
 
-  template <class Places>
-  HRX_DEVICE void start_places(const AttentionParams& p, Tiles& tiles, u64 live, const Places& place_of) {
+  HRX_DEVICE void start_places(const AttentionParams& p, Tiles& tiles, const KeyTile& tile,
+                               const KeyPlace* places, bool scattered) {
+    const int own_batch = pinned_uniform(first_place(p).page_or_batch);
     start_rows(p, tiles, [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
       return [&, head](int thread_row, int ahead) HRX_INLINE_LAMBDA {
         const u32 row = pinned(thread_row) + ahead;
-        const KeyPlace place = place_of(row);
-        return SourceRow{head + static_cast<u32>(place.page_or_batch) * cache.stride_bytes[kBatch] +
-                             static_cast<u32>(place.token) * cache.stride_bytes[kToken],
-                         live == ~u64{0} || (live >> row & 1)};
+        const KeyPlace found = load_whole(places[row]);
+        const u32 batch = scattered ? found.page_or_batch : own_batch;
+        const u32 token = scattered ? found.token : first_place(p).token + tile.first_slot + row;
+        return SourceRow{head + batch * cache.stride_bytes[kBatch] + token * cache.stride_bytes[kToken],
+                         tile.live == ~u64{0} || (tile.live >> row & 1)};
       };
     });
+    drain_lds_loads();
   }
 
   // `rows(cache, the address of its KV head)` gives a TileCopy's source.

@@ -50,7 +50,7 @@ class GeneralPrefill {
       for (int first = 0; first < p.q.extent[kChannel]; first += kSlab) {
         const Params& now = reread(p);
         const int channels = lesser(now.q.extent[kChannel] - first, kSlab);
-        stage(now, work, tile, now.k, now.k_format, first, channels, shared);
+        stage(now, work, walk, tile, now.k, now.k_format, first, channels, shared);
         add_dots(scores, first, channels, shared);
       }
       finish_scores(reread(p), work, tile, scores, shared);
@@ -59,8 +59,8 @@ class GeneralPrefill {
       for (int slab = 0; slab < kSlabs; ++slab) {
         const Params& now = reread(p);
         if (slab * kSlab >= now.out.extent[kChannel]) break;
-        stage(now, work, tile, now.v, now.v_format, slab * kSlab, now.out.extent[kChannel] - slab * kSlab,
-              shared);
+        stage(now, work, walk, tile, now.v, now.v_format, slab * kSlab,
+              now.out.extent[kChannel] - slab * kSlab, shared);
         add_weighted(means[slab], shared);
       }
     }
@@ -82,13 +82,14 @@ class GeneralPrefill {
   }
 
   // Keys that no row sees, and channels past the head's, become 0.
-  static HRX_DEVICE void stage(const Params& p, const Work& work, const KeyTile& tile, const Tensor<4>& cache,
-                               int format, int first_channel, int channels, Shared& shared) {
+  static HRX_DEVICE void stage(const Params& p, const Work& work, const Walk& walk, const KeyTile& tile,
+                               const Tensor<4>& cache, int format, int first_channel, int channels,
+                               Shared& shared) {
     constexpr int kStepKeys = kThreads / kSlabRuns, kSteps = kKeys / kStepKeys;
     const u32 thread = pinned(thread_index());
     const int in_slab = thread % kSlabRuns * kChunkSize;
     const auto row = [&](int key) HRX_INLINE_LAMBDA -> const char* {
-      const KeyPlace place = keys_are_scattered(p) ? Walk::places(work, shared.scan, tile)[key]
+      const KeyPlace place = keys_are_scattered(p) ? walk.places(shared.scan, tile)[key]
                                                    : work.sequence.place_unpaged(tile.first_slot + key);
       return locate(cache, place.page_or_batch, place.token, work.kv_head);
     };

@@ -44,25 +44,22 @@ class KeyWalk {
 
  public:
   HRX_DEVICE KeyWalk(const AttentionParams& p, const Work& work)
-      : next_slot_(work.slots.range.begin),
-        scan_slots_(pinned_uniform(p.mask_summary.data                    ? 32 * KeyScan::kSummaryWords
-                                   : p.mask.data || keys_are_scattered(p) ? KeyScan::kSlots
-                                                                          : 0)) {}
+      : begin_(invariant(work.slots.range.begin)),
+        end_(invariant(work.slots.range.end)),
+        scan_slots_(pinned_uniform(invariant(p.mask_summary.data ? 32 * KeyScan::kSummaryWords
+                                             : p.mask.data || keys_are_scattered(p) ? KeyScan::kSlots
+                                                                                    : 0))),
+        sighted_(pinned_uniform(invariant(p.mask.data || given(p.indices)))) {}
 
   // Every thread of the workgroup calls this together.
   HRX_DEVICE KeyTile next(const AttentionParams& p, const Work& work, KeyScan& scan) {
-    const int end = work.slots.range.end;
-    if (!scan_slots_) {
+    while (next_slot_ < end_) {
       const int first_slot = next_slot_;
       next_slot_ += Keys;
-      return {first_slot, first_slot < end ? kAllLive<Keys> >> greater(next_slot_ - end, 0) : 0, false};
-    }
-    HRX_SIDE_PATH("scanned keys");
-    while (next_slot_ < end) {
-      const int first_slot = next_slot_;
-      next_slot_ += Keys;
-      const u32 in_scan = (first_slot - work.slots.range.begin) & (scan_slots_ - 1);
-      if (in_scan == 0) look_ahead(reread(p), work, first_slot, scan);
+      const u32 in_scan = (first_slot - begin_) & (scan_slots_ - 1);
+      if (HRX_RARELY(scan_slots_ && in_scan == 0)) look_ahead(reread(p), work, first_slot, scan);
+      if (!sighted_) return {first_slot, kAllLive<Keys> >> greater(next_slot_ - end_, 0), false};
+      HRX_SIDE_PATH("sighted keys");
       const Sightings* words = scan.words + in_scan / 32;
       const u64 live = tile_bits(words[0].seen, words[Keys > 32].seen, in_scan);
       if (live)
@@ -72,9 +69,8 @@ class KeyWalk {
   }
 
   // Where a tile of scattered keys lies. Valid until the next call of next().
-  static HRX_DEVICE const KeyPlace* places(const Work& work, const KeyScan& scan, const KeyTile& tile) {
-    return scan.scattered.places +
-           static_cast<u32>(tile.first_slot - work.slots.range.begin) % KeyScan::kSlots;
+  HRX_DEVICE const KeyPlace* places(const KeyScan& scan, const KeyTile& tile) const {
+    return scan.scattered.places + static_cast<u32>(tile.first_slot - begin_) % KeyScan::kSlots;
   }
 
  private:
@@ -96,7 +92,8 @@ class KeyWalk {
     HRX_SIDE_PATH("scan");
     const int slots = lesser(KeyScan::kSlots, ceil_div(work.slots.range.end - first_slot, 64) * 64);
     HRX_NO_UNROLL
-    for (int index = pinned(thread_index()); index < slots; index += Threads) {
+    for (int first = agreed(wave_index()) * kWaveSize; first < slots; first += Threads) {
+      const int index = first + pinned(lane_index());
       const int key = work.key(p, first_slot + index);
       const Sighting sighting =
           sight_key(p, work.sequence, work.kv_head, work.first_token, work.last_token, key);
@@ -114,7 +111,8 @@ class KeyWalk {
     const auto* words =
         reinterpret_cast<const Sightings*>(locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
     HRX_NO_UNROLL
-    for (int index = pinned(thread_index()); index < KeyScan::kSummaryWords; index += Threads) {
+    for (int first = 0; first < KeyScan::kSummaryWords; first += Threads) {
+      const int index = first + pinned(thread_index());
       const u32 key = first_key + 32 * index;
       const int left = work.slots.range.end - key;
       Sightings found = {};
@@ -129,8 +127,10 @@ class KeyWalk {
     }
   }
 
-  int next_slot_;
+  const int begin_, end_;
+  int next_slot_ = begin_;
   const u32 scan_slots_;  // at a time; 0 if there is nothing to scan
+  const int sighted_;     // whether the scan may find keys that no row sees
 };
 
 }  // namespace hrx::attention

@@ -5,34 +5,35 @@
 
 namespace hrx::attention {
 
-// A wave holds `WaveRuns` runs of one row. Lanes that far apart have different splits of the same run.
+// A wave holds `WaveRuns` runs of one row. Lanes that far apart have different splits of the same run. Sums
+// go in trees of pairs, so up to eight splits give the same bits in one lane as in eight.
 template <int WaveRuns, int Count>
 HRX_DEVICE PartialRun join_splits(const PartialRun (&parts)[Count]) {
+  const auto sum_of = [&](const auto& term) HRX_INLINE_LAMBDA {
+    float terms[Count];
+    HRX_UNROLL
+    for (int i = 0; i < Count; ++i) terms[i] = term(parts[i]);
+    return across_lanes<WaveRuns>(tree_sum<Count>(terms),
+                                  [](float a, float b) HRX_INLINE_LAMBDA { return a + b; });
+  };
   PartialRun merged = PartialRun::none();
   SoftmaxState& whole = merged.state;
   HRX_UNROLL
   for (int i = 0; i < Count; ++i) whole.max = max_number(whole.max, parts[i].state.max);
   whole.max =
       across_lanes<WaveRuns>(whole.max, [](float a, float b) HRX_INLINE_LAMBDA { return max_number(a, b); });
-  const auto add = [](float a, float b) HRX_INLINE_LAMBDA { return a + b; };
+  whole.sum = sum_of([&](const PartialRun& part) HRX_INLINE_LAMBDA { return part.state.sum_at(whole.max); });
   HRX_UNROLL
-  for (int i = 0; i < Count; ++i) whole.sum += parts[i].state.sum_at(whole.max);
-  whole.sum = across_lanes<WaveRuns>(whole.sum, add);
-  HRX_UNROLL
-  for (int split = 0; split < Count; ++split) {
-    const PartialRun& part = parts[split];
-    const float share = part.state.share_of(whole);
-    HRX_UNROLL
-    for (int i = 0; i < kChunkSize; ++i)
-      merged.mean.value[i] = fused(part.mean.value[i], share, merged.mean.value[i]);
+  for (int i = 0; i < kChunkSize; ++i) {
+    merged.mean.value[i] = sum_of([&](const PartialRun& part) HRX_INLINE_LAMBDA {
+      return part.mean.value[i] * part.state.share_of(whole);
+    });
   }
-  HRX_UNROLL
-  for (float& x : merged.mean.value) x = across_lanes<WaveRuns>(x, add);
   return merged;
 }
 
 // Joins a sequence's splits. A wave takes some channels of one row; with few of those, its lanes read several
-// splits side by side, so a short merge waits for memory once.
+// splits side by side, so a short merge waits for memory once. With many, it takes one round of splits.
 template <class Config>
 struct MergeSplits {
   using Params = AttentionParams;
@@ -87,7 +88,8 @@ struct MergeSplits {
     wait_for_previous_kernel();
     PartialRun merged = merge_some(states, means, 0, count);
     HRX_NO_UNROLL
-    for (int first = kInFlight * kSplitLanes; HRX_RARELY(first < count); first += kInFlight * kSplitLanes) {
+    for (int first = kInFlight * kSplitLanes; HRX_RARELY(kSplitLanes > 1 && first < count);
+         first += kInFlight * kSplitLanes) {
       merged.absorb(merge_some(states, means, first, count));
     }
 

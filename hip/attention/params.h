@@ -46,6 +46,7 @@ struct AttentionParams {
   Tensor<4> split_states;  // [batch, head, split slot, (max, sum)], float32
   Tensor<2> schedule;      // [sequence, ScheduleColumn], int32; without it, all sequences have equal shares
   Tensor<4> mask_summary;  // [batch, KV head, tile of rows, 32 keys], a Sightings each
+  Divisor by_page_size;
   float softcap;
   int k_format, v_format;  // CacheFormat
   int sequences, kv_heads;
@@ -62,15 +63,28 @@ struct AttentionParams {
   int heads_together;  // (sequence, KV head) pairs whose workgroups are interleaved; it divides their number
   Divisor by_heads_together, by_sequence_groups;
 
-  int first_channel;  // of V, where its channels take several launches
-  int round,
-      round_turns;      // a schedule has the split sequences whose first turn is in this span of all theirs
+  int first_channel;    // of V, where its channels take several launches
   int merge_row_waves;  // that share one of the merge's rows
   Divisor by_q_heads, by_q_len, by_merge_row_waves;
 
   // Hopper's.
   Tensor<1> tensor_maps;  // bytes: room to align two maps for each workgroup
   int cluster_splits;
+};
+
+// The fields of AttentionParams in which one call's attention kernels differ, as far as a schedule reads
+// them.
+struct ScheduledShare {
+  Tensor<2> schedule;
+  SplitRule splitting;
+  int tile_rows, min_q_len, max_q_len, thin_q_len, takes_thin;
+  int round_turns;  // a round has the split sequences whose first turn is in one such span of all theirs
+};
+
+struct ScheduleParams {
+  AttentionParams call;
+  ScheduledShare shares[3];  // one for each workgroup
+  int round;
 };
 
 struct RepackParams {

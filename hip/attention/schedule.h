@@ -10,7 +10,7 @@ namespace hrx::attention {
 
 template <class Config>
 struct Schedule {
-  using Params = AttentionParams;
+  using Params = ScheduleParams;
   static constexpr int kThreads = Config::threads;
   static constexpr int kWaves = kThreads / kWaveSize;
 
@@ -18,7 +18,13 @@ struct Schedule {
     u32 wave_sums[1 + kScheduleColumns][kWaves];
   };
 
-  static HRX_DEVICE void run(const Params& p, Shared& shared) {
+  static HRX_DEVICE void run(const Params& params, Shared& shared) {
+    const ScheduledShare& share = params.shares[group_index()];
+    AttentionParams p = params.call;
+    p.splitting = share.splitting, p.tile_rows = share.tile_rows;
+    p.min_q_len = share.min_q_len, p.max_q_len = share.max_q_len;
+    p.thin_q_len = share.thin_q_len, p.takes_thin = share.takes_thin;
+
     const int count = sequence_count(p);
     u32 all_split_turns = 0, totals[kScheduleColumns] = {};
     HRX_NO_UNROLL
@@ -30,13 +36,13 @@ struct Schedule {
       const bool split = splits > 1;
       const u32 earlier =
           sum_before(split ? tiles * splits : 0, all_split_turns, shared.wave_sums[kScheduleColumns]);
-      const bool due = static_cast<u32>(p.round) == (split ? earlier / p.round_turns : 0);
+      const bool due = static_cast<u32>(params.round) == (split ? earlier / share.round_turns : 0);
       const u32 merged = split ? sequence.q_len : 0;
       const u32 own[kScheduleColumns] = {tiles * splits, merged * splits, merged};
       HRX_UNROLL
       for (int column = 0; column < kScheduleColumns; ++column) {
         const u32 before = sum_before(due ? own[column] : 0, totals[column], shared.wave_sums[column]);
-        if (batch <= count) at<int>(locate(p.schedule, batch, column)) = before;
+        if (batch <= count) at<int>(locate(share.schedule, batch, column)) = before;
       }
     }
   }

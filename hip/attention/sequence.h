@@ -59,9 +59,10 @@ struct Sequence {
   }
   HRX_DEVICE KeyPlace place_unpaged(int key) const { return {batch, kv_start + key}; }
   HRX_DEVICE KeyPlace place_paged(const AttentionParams& p, int key) const {
-    const u32 page_size = p.k.extent[kToken];
-    const i64 page = load_integer(p.block_table, batch, key / page_size);
-    return {static_cast<int>(clamp<i64>(page, 0, p.k.extent[kBatch] - 1)), static_cast<int>(key % page_size)};
+    const u32 index = divide(key, p.by_page_size);
+    const i64 page = load_integer(p.block_table, batch, index);
+    return {static_cast<int>(clamp<i64>(page, 0, p.k.extent[kBatch] - 1)),
+            static_cast<int>(key - index * p.k.extent[kToken])};
   }
 };
 

@@ -63,6 +63,15 @@ HRX_DEVICE LaneSums<T> sum_over_lanes(T x) {
   }
 }
 
+// In a tree of pairs, which zeros at the end leave as it is.
+template <int Count>
+HRX_DEVICE float tree_sum(const float* terms) {
+  static_assert(Count <= 8);
+  constexpr int kFirst = Count > 4 ? 4 : Count > 2 ? 2 : 1;
+  if constexpr (Count > 1) return tree_sum<kFirst>(terms) + tree_sum<Count - kFirst>(terms + kFirst);
+  return *terms;
+}
+
 // Over the lanes of a wave that lie a multiple of `Stride` apart; all of them get the result.
 template <int Stride, class Join>
 HRX_DEVICE float across_lanes(float x, const Join& join) {

@@ -71,6 +71,8 @@ def prepare(request: AttentionRequest, plan: Plan, access: Access) -> Call | Non
         **{name: plan.read_optional(getattr(request, name)) for name in ARRAYS},
         **{name: getattr(request, name) for name in NUMBERS},
     }
+    if request.block_table:
+        fields |= divisor_fields("by_page_size", max(request.k.shape[1], 1))
     if not out:
         fields |= {"v": fields["k"], "v_format": request.k_format}  # the loop has no way round its loads
     if request.max_visible is not None:

@@ -15,7 +15,7 @@ from ..dispatch.targets import Instance, Target
 from .request import AttentionRequest
 
 PREFILL_ROWS = 16
-"""A sequence with so many queries takes a prefill kernel."""
+"""A sequence with so many queries takes a prefill kernel, whatever its heads."""
 SHORTEST_SPLIT_BITS = 7
 WORKSPACE_BYTES = 256 << 20
 PARTIALS_BYTES = 192 << 20
@@ -30,6 +30,7 @@ class SplitRule(NamedTuple):
     most_splits: int = 0
     short_bits: int = 0
     short_splits: int = 0
+    short_rows: int = 0
     keys_for_each_group: int = 0
     long_keys: int = 0
 
@@ -44,11 +45,18 @@ class Share(NamedTuple):
 
 
 EVERY_SEQUENCE = Share()
-LONG_SEQUENCES = Share(min_q_len=PREFILL_ROWS)
-SHORT_SEQUENCES = Share(max_q_len=PREFILL_ROWS - 1)
 
 
-def split_rule(kernel: Instance, target: Target) -> SplitRule:
+def prefill_queries(prefill: Instance, head_ratio: int) -> int:
+    """With so many, one tile of this kernel's rows costs less than decode's several.
+
+    Each of those reads the keys again, and widens quantised ones again.
+    """
+    decode_rows = prefill.constants["rows"] // (4 if prefill.constants["quantized"] else 2)
+    return min(max(decode_rows // max(head_ratio, 1), 1) + 1, PREFILL_ROWS)
+
+
+def split_rule(kernel: Instance, target: Target, head_ratio: int = 1) -> SplitRule:
     resident = kernel.constants["resident_groups"] * target.compute_units
     return SplitRule(
         most_groups=resident,
@@ -56,6 +64,7 @@ def split_rule(kernel: Instance, target: Target) -> SplitRule:
         most_splits=resident,
         short_bits=SHORTEST_SPLIT_BITS,
         short_splits=kernel.constants.get("short_splits", 1),
+        short_rows=min((PREFILL_ROWS - 1) * head_ratio, MAX_EXTENT),
         keys_for_each_group=1 << SHORTEST_SPLIT_BITS,
         long_keys=kernel.constants["long_split_keys"],
     )

@@ -1,7 +1,5 @@
 """The planning of Hopper's own attention kernels: which calls they take, their splits and their grids."""
 
-from dataclasses import replace
-
 from .. import _native
 from ..dispatch.cache_formats import CacheFormat
 from ..dispatch.errors import UnsupportedError
@@ -10,10 +8,10 @@ from ..dispatch.plan import Plan
 from ..dispatch.registry import MAX_EXTENT
 from ..dispatch.switches import turned_off
 from ..dispatch.targets import Instance, instances
-from . import launches
-from .arguments import Call, Fields, is_plain_out
+from .arguments import Fields, is_plain_out
 from .division import Share, SplitRule
 from .kernels import MATRIX_TYPES, flash_kernel
+from .launches import Part
 from .request import AttentionRequest
 
 FILLING_GROUPS = 256
@@ -132,19 +130,22 @@ def _bias(request: AttentionRequest) -> str | None:
     return None if 1e-19 < request.scale < 1e19 else f"scale of {request.scale:g}"
 
 
-def attend(call: Call, kernel: Instance, share: Share) -> None:
-    launches.attend(call, kernel, share, _split_rule(kernel, call.request), _launch)
+def parts(request: AttentionRequest, _: Plan, kernel: Instance, share: Share) -> list[Part]:
+    return [Part(kernel, share, _split_rule(kernel, request), _launch)]
 
 
-def attend_in_clusters(call: Call, kernel: Instance, share: Share) -> None:
+def parts_in_clusters(request: AttentionRequest, _: Plan, kernel: Instance, share: Share) -> list[Part]:
     """The kernel joins its splits by itself, with no workspace or merge."""
-    call = replace(call, fields=call.fields | {"cluster_splits": _cluster_splits(kernel, call.request)})
-    launches.attend(call, kernel, share, SplitRule(), _launch)
+
+    def launch(plan: Plan, kernel: Instance, items: int, fields: Fields) -> None:
+        _launch(plan, kernel, items, fields | {"cluster_splits": _cluster_splits(kernel, request)})
+
+    return [Part(kernel, share, SplitRule(), launch)]
 
 
-def prefill(call: Call, kernel: Instance, share: Share) -> None:
+def prefill_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
     """It cannot split keys, so the shared kernel takes the sequences that would leave the GPU half idle."""
-    request, plan = call.request, call.plan
+    thin = []
     shared = flash_kernel("attention_prefill", request, plan)
     tiles = plan.target.compute_units // 2 // request.kv_heads
     thin_q_len = tiles * kernel.constants["rows"] // request.head_ratio
@@ -157,11 +158,11 @@ def prefill(call: Call, kernel: Instance, share: Share) -> None:
         and _native.attention_is_thin(request.slot_bound, rows)
     ):
         share = share._replace(thin_q_len=thin_q_len)
-        launches.attend(call, shared, share._replace(max_q_len=thin_q_len, takes_thin=True))
+        thin = [Part(shared, share._replace(max_q_len=thin_q_len, takes_thin=True))]
         fewest_keys = min(request.key_bound // 2 + 1, request.slot_bound)
         if not (request.packed or request.kv_lens) and _native.attention_is_thin(fewest_keys, rows):
-            return
-    launches.attend(call, kernel, share, SplitRule(), _launch)
+            return thin
+    return [*thin, Part(kernel, share, SplitRule(), _launch)]
 
 
 def _split_rule(kernel: Instance, request: AttentionRequest) -> SplitRule:
@@ -178,6 +179,7 @@ def _split_rule(kernel: Instance, request: AttentionRequest) -> SplitRule:
         most_splits=MOST_SPLITS,
         short_bits=keys.bit_length() - 1,
         short_splits=kernel.constants["short_splits"],
+        short_rows=MAX_EXTENT,
         keys_for_each_group=2 * keys,
         long_keys=2 * keys,
     )

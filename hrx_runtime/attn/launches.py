@@ -1,6 +1,7 @@
 """The launches that one attention kernel comes to: its grid, its schedule and the merge of its splits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from .. import _native
 from ..dispatch.operand import Operand, ceil_div
@@ -8,7 +9,6 @@ from ..dispatch.plan import Plan
 from ..dispatch.targets import Instance
 from .arguments import Call, Fields, divisor_fields
 from .division import PREFILL_ROWS, Division, Share, SplitRule, split_rule
-from .kernels import LARGEST_NARROW_HEAD
 from .prepasses import Piece, pieces
 
 L2_SHARE = 2 / 3
@@ -27,28 +27,53 @@ def launch_items(plan: Plan, kernel: Instance, items: int, fields: Fields) -> No
         plan.launch(kernel, items, "AttentionParams", **fields, first_channel=first_channel)
 
 
-def attend(
-    call: Call, kernel: Instance, share: Share, rule: SplitRule | None = None, launch: Launcher = launch_items
-) -> None:
-    rule = split_rule(kernel, call.plan.target) if rule is None else rule
-    division = Division(call.request, kernel.constants["rows"], rule, share)
-    fields = call.fields | share._asdict() | {"tile_rows": division.tile_rows}
-    if division.splits > 1:
-        fields |= {f"splitting.{name}": value for name, value in rule._asdict().items()}
-    with call.plan.scratch():
-        (_attend_by_schedule if division.needs_schedule else _attend_evenly)(
-            call, kernel, division, fields, launch
-        )
+class Part(NamedTuple):
+    """One kernel's share of a call."""
+
+    kernel: Instance
+    share: Share
+    rule: SplitRule | None = None
+    launch: Launcher = launch_items
 
 
-def _attend_evenly(
-    call: Call, kernel: Instance, division: Division, fields: Fields, launch: Launcher
-) -> None:
-    request, plan, splits = call.request, call.plan, division.splits
+def attend(call: Call, parts: Sequence[Part]) -> None:
+    """One launch makes the first schedules of all the parts."""
+    request, plan = call.request, call.plan
+    divided = []
+    with plan.scratch():
+        for part in parts:
+            rule = (
+                split_rule(part.kernel, plan.target, request.head_ratio) if part.rule is None else part.rule
+            )
+            division = Division(request, part.kernel.constants["rows"], rule, part.share)
+            own: Fields = {**part.share._asdict(), "tile_rows": division.tile_rows}
+            if division.splits > 1:
+                own |= {f"splitting.{name}": value for name, value in rule._asdict().items()}
+            if division.needs_schedule:
+                rows = request.sequences + request.packed + 1
+                own["schedule"] = plan.temporary("schedule", "int32", (rows, _native.SCHEDULE_COLUMNS))
+            divided.append((division, own))
+        _schedule(call, [(division, own) for division, own in divided if "schedule" in own], 0)
+        for part, (division, own) in zip(parts, divided, strict=True):
+            with plan.scratch():
+                (_attend_by_schedule if "schedule" in own else _attend_evenly)(call, part, division, own)
+
+
+def _schedule(call: Call, shares: Sequence[tuple[Division, Fields]], round_index: int) -> None:
+    fields = {f"call.{name}": value for name, value in call.fields.items()}
+    for index, (division, own) in enumerate(shares):
+        share = own | {"round_turns": division.schedule().round_turns}
+        fields |= {f"shares[{index}].{name}": value for name, value in share.items()}
+    kernel = call.plan.instance("attention_schedule")
+    call.plan.launch(kernel, len(shares), "ScheduleParams", **fields, round=round_index)
+
+
+def _attend_evenly(call: Call, part: Part, division: Division, own: Fields) -> None:
+    request, plan, splits, fields = call.request, call.plan, division.splits, call.fields | own
     sequence_groups = division.tiles(request.q_len) * splits
     if splits > 1:
         fields |= _partials(call, division, request.sequences, request.q_len * splits)
-    for piece in pieces(call, kernel, sequence_groups, fields):
+    for piece in pieces(call, part.kernel, sequence_groups, fields):
         heads_together = _heads_together(call, piece)
         grid = {
             "whole_heads": sequence_groups == 1 and not request.cu_seqlens_k,
@@ -57,34 +82,24 @@ def _attend_evenly(
             **divisor_fields("by_heads_together", heads_together),
             **divisor_fields("by_sequence_groups", sequence_groups),
         }
-        launch(plan, piece.kernel, piece.heads * sequence_groups, piece.fields | grid)
+        part.launch(plan, piece.kernel, piece.heads * sequence_groups, piece.fields | grid)
     if splits > 1:
-        _merge(call, kernel, request.sequences * request.q_len, fields)
+        _merge(call, division, request.sequences * request.q_len, fields)
 
 
-def _attend_by_schedule(
-    call: Call, kernel: Instance, division: Division, fields: Fields, launch: Launcher
-) -> None:
-    request, plan, schedule = call.request, call.plan, division.schedule()
-    rows = request.sequences + request.packed + 1
-    fields["schedule"] = plan.temporary("schedule", "int32", (rows, _native.SCHEDULE_COLUMNS))
+def _attend_by_schedule(call: Call, part: Part, division: Division, own: Fields) -> None:
+    request, plan, schedule, fields = call.request, call.plan, division.schedule(), call.fields | own
     if schedule.split_slots:
         fields |= _partials(call, division, 1, schedule.split_slots)
     for index in range(schedule.rounds):
-        plan.launch(
-            plan.instance("attention_schedule"),
-            1,
-            "AttentionParams",
-            **fields,
-            round=index,
-            round_turns=schedule.round_turns,
-        )
+        if index:
+            _schedule(call, [(division, own)], index)
         turns = schedule.split_turns + (schedule.unsplit_turns if index == 0 else 0)
-        launch(plan, kernel, turns * request.kv_heads, fields)
+        part.launch(plan, part.kernel, turns * request.kv_heads, fields)
         if schedule.split_slots:
             _merge(
                 call,
-                kernel,
+                division,
                 min(schedule.split_slots // 2, request.q.size // request.q_heads // request.d),
                 fields,
             )
@@ -98,13 +113,19 @@ def _partials(call: Call, division: Division, owners: int, slots: int) -> Fields
     }
 
 
-def _merge(call: Call, kernel: Instance, tokens: int, fields: Fields) -> None:
+def _merge(call: Call, division: Division, tokens: int, fields: Fields) -> None:
     request, plan = call.request, call.plan
-    # Only a narrow decode has so few rows that a wave's lanes are better spent on splits than on channels.
-    narrow = kernel.constants["rows"] <= PREFILL_ROWS and kernel.constants["head_dim"] <= LARGEST_NARROW_HEAD
-    merge = plan.instance("attention_merge_splits" if narrow else "attention_merge_wide_splits")
-    row_waves = max(ceil_div(request.dv, merge.constants["channels"]), 1)
-    groups = ceil_div(tokens * request.q_heads * row_waves * WAVE_SIZE, merge.threads)
+
+    def grid(merge: Instance) -> tuple[int, int]:
+        row_waves = max(ceil_div(request.dv, merge.constants["channels"]), 1)
+        return row_waves, ceil_div(tokens * request.q_heads * row_waves * WAVE_SIZE, merge.threads)
+
+    # The wide one has fewer waves, and takes the few splits for which the two give the same bits.
+    merge, wide = plan.instance("attention_merge_splits"), plan.instance("attention_merge_wide_splits")
+    fills_the_card = grid(merge)[1] > wide.constants["resident_groups"] * plan.target.compute_units
+    if fills_the_card and division.splits <= wide.constants["in_flight"]:
+        merge = wide
+    row_waves, groups = grid(merge)
     if "schedule" in fields:
         groups = min(groups, MERGE_GROUPS_ON_EACH_UNIT * plan.target.compute_units)
     plan.launch(

@@ -15,27 +15,36 @@ from ..dispatch.strides import ELEMENTS, VECTORS, stride_fault
 from ..dispatch.switches import turned_off
 from ..dispatch.targets import HOPPER, Instance
 from . import hopper
-from .arguments import Call, prepare
-from .division import EVERY_SEQUENCE, LONG_SEQUENCES, PREFILL_ROWS, SHORT_SEQUENCES, Share
+from .arguments import prepare
+from .division import EVERY_SEQUENCE, PREFILL_ROWS, Share, prefill_queries
 from .kernels import LARGEST_NARROW_HEAD, flash_kernel
-from .launches import attend
+from .launches import Part, attend
 from .request import AttentionRequest
 
 GENERAL_PREFILL_HEADS = (64, 128, 256)
+
+
+def _one_part(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
+    return [Part(kernel, share)]
 
 
 class Route(NamedTuple):
     """A family of kernels: how to find the one for a request, and how to launch it."""
 
     find: Callable[[AttentionRequest, Plan], Instance | str]
-    attend: Callable[[Call, Instance, Share], None] = attend
+    parts: Callable[[AttentionRequest, Plan, Instance, Share], list[Part]] = _one_part
     architecture: str | None = None
 
 
 def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     """With packed queries, the kernel that would take a short sequence alone follows it and takes those."""
-    if request.q_len < PREFILL_ROWS:
-        return f"takes {PREFILL_ROWS} or more query rows, not {request.q_len}"
+    decode = _decode_route(request, plan)
+    shared = flash_kernel("attention_prefill", request, plan)
+    fewest = PREFILL_ROWS
+    if decode and decode[0].architecture is None and isinstance(shared, Instance):
+        fewest = prefill_queries(shared, request.head_ratio)
+    if request.q_len < fewest:
+        return f"takes {fewest} or more query rows, not {request.q_len}"
     if request.listed:
         return "shares each key among many queries, and these have their own lists of keys"
     if not request.packed:
@@ -43,16 +52,20 @@ def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | 
     prefill = route.find(request, plan)
     if isinstance(prefill, str):
         return prefill
-    for name, (match, short) in ROUTES.items():
-        if match is match_decode and short.architecture in (None, plan.target.architecture):
-            decode = short.find(request, plan)
-            if isinstance(decode, Instance) and not turned_off(name, decode.name):
-                break
-    else:
+    if not decode:
         return "HRX_DISABLE turns off the decode kernels, which take a packed batch's short sequences"
     if call := prepare(request, plan, VECTORS):
-        route.attend(call, prefill, LONG_SEQUENCES)
-        short.attend(call, decode, SHORT_SEQUENCES)
+        long = route.parts(request, plan, prefill, Share(min_q_len=fewest))
+        attend(call, long + decode[0].parts(request, plan, decode[1], Share(max_q_len=fewest - 1)))
+    return None
+
+
+def _decode_route(request: AttentionRequest, plan: Plan) -> tuple[Route, Instance] | None:
+    for name, (match, route) in ROUTES.items():
+        if match is match_decode and route.architecture in (None, plan.target.architecture):
+            kernel = route.find(request, plan)
+            if isinstance(kernel, Instance) and not turned_off(name, kernel.name):
+                return route, kernel
     return None
 
 
@@ -86,13 +99,14 @@ def match_general(request: AttentionRequest, plan: Plan) -> str | None:
         return f"takes head sizes up to {kernel.constants['head_dim']}, not d={request.d}, dv={request.dv}"
     sizes = [size for size in GENERAL_PREFILL_HEADS if max(request.d, request.dv) <= size]
     if call := prepare(request, plan, ELEMENTS):
-        share = EVERY_SEQUENCE
+        parts = [Part(kernel, EVERY_SEQUENCE)]
         if sizes and request.q_len >= PREFILL_ROWS and not request.listed:
-            attend(call, plan.instance(f"attention_general_prefill_d{sizes[0]}"), LONG_SEQUENCES)
-            if not request.packed:
-                return None
-            share = SHORT_SEQUENCES
-        attend(call, kernel, share)
+            parts = [
+                Part(plan.instance(f"attention_general_prefill_d{sizes[0]}"), Share(min_q_len=PREFILL_ROWS))
+            ]
+            if request.packed:
+                parts.append(Part(kernel, Share(max_q_len=PREFILL_ROWS - 1)))
+        attend(call, parts)
     return None
 
 
@@ -101,16 +115,16 @@ def _shared(prefix: str) -> Route:
 
 
 ROUTES: dict[str, tuple[Callable[[Route, AttentionRequest, Plan], str | None], Route]] = {
-    "attention_hopper_prefill": (match_prefill, Route(hopper.prefill_kernel, hopper.prefill, HOPPER)),
+    "attention_hopper_prefill": (match_prefill, Route(hopper.prefill_kernel, hopper.prefill_parts, HOPPER)),
     "attention_prefill": (match_prefill, _shared("attention_prefill")),
-    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.attend, HOPPER)),
+    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.parts, HOPPER)),
     "attention_decode": (match_decode, _shared("attention_decode")),
     "attention_hopper_listed_mla": (
         match_mla,
-        Route(hopper.listed_mla_kernel, hopper.attend_in_clusters, HOPPER),
+        Route(hopper.listed_mla_kernel, hopper.parts_in_clusters, HOPPER),
     ),
-    "attention_hopper_mla": (match_mla, Route(partial(hopper.wide_kernel, "mla"), hopper.attend, HOPPER)),
-    "attention_hopper_wide": (match_wide, Route(partial(hopper.wide_kernel, "wide"), hopper.attend, HOPPER)),
+    "attention_hopper_mla": (match_mla, Route(partial(hopper.wide_kernel, "mla"), hopper.parts, HOPPER)),
+    "attention_hopper_wide": (match_wide, Route(partial(hopper.wide_kernel, "wide"), hopper.parts, HOPPER)),
     "attention_mla": (match_mla, _shared("attention_mla")),
     "attention_wide": (match_wide, _shared("attention_wide")),
 }
@@ -126,7 +140,7 @@ def _follow(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     if isinstance(kernel, str):
         return kernel
     if call := prepare(request, plan, VECTORS):
-        route.attend(call, kernel, EVERY_SEQUENCE)
+        attend(call, route.parts(request, plan, kernel, EVERY_SEQUENCE))
     return None
 
 

@@ -27,8 +27,7 @@ def pieces(call: Call, kernel: Instance, sequence_groups: int, fields: Fields) -
     """Each is to be launched before the next is asked for, as they share their memory."""
     request, twin = call.request, dense_twin(kernel, call.plan)
     piece_heads = _heads_to_repack(call, kernel, sequence_groups) if twin else 0
-    reads_summaries = twin or kernel.group.startswith("attention_hopper_biased")
-    if reads_summaries and request.mask and (piece_heads or not request.block_table):
+    if kernel.constants.get("reads_summaries") and request.mask and (piece_heads or not request.block_table):
         fields = fields | _summarise(call, request.mask, kernel.constants["rows"], fields)
     if twin and piece_heads:
         yield from _repack(call, twin, piece_heads, fields)

@@ -8,7 +8,7 @@ from .. import _native
 from ..attn.arguments import Fields, prepare
 from ..attn.division import EVERY_SEQUENCE, SplitRule
 from ..attn.kernels import MATRIX_TYPES
-from ..attn.launches import attend
+from ..attn.launches import Part, attend
 from ..attn.request import AttentionRequest
 from ..attn.validation import validate_attention
 from ..dispatch import validation as check
@@ -103,7 +103,7 @@ def _match(
     def launch_queries(plan: Plan, kernel: Instance, items: int, divided: Fields) -> None:
         plan.launch(kernel, items, LAYOUT, **of_forward(divided), **own)
 
-    attend(call, queries, EVERY_SEQUENCE, SplitRule(), launch_queries)
+    attend(call, [Part(queries, EVERY_SEQUENCE, SplitRule(), launch_queries)])
     _launch_keys(forward, plan, keys, fields)
     if isinstance(sink_terms := own.get("sink_terms"), Operand):
         sum_columns(plan, sink_terms, gradients["grad_sinks"])

@@ -85,11 +85,10 @@ def _paths(kernel: Instance, loop: HotLoop, kernels: dict[str, Figures]) -> Iter
 
     # In a scan each thread takes one key, or one word of the summary.
     scans = kernel.constants["keys"] / kernel.threads
-    scanned = {"scanned keys": 1, "scan": scans}
     prefill = kernel.group.startswith("attention_prefill")
     for cache_format in loop.turns:
         yield _name(cache_format, "dense"), path(cache_format, "adjacent", {})
-        yield _name(cache_format, "paged"), path(cache_format, "scattered", scanned)
+        yield _name(cache_format, "paged"), path(cache_format, "scattered", {"scan": scans})
         if prefill:
             copied = replace(dense_path(kernel, kernels), cache_format=cache_format, repacked=True)
             yield _name(cache_format, "repacked"), copied
@@ -98,11 +97,11 @@ def _paths(kernel: Instance, loop: HotLoop, kernels: dict[str, Figures]) -> Iter
 
     cache_format = next(iter(loop.turns))
     mask_scans = scans * kernel.constants["rows"] / MASK_SCAN_ROWS
-    shared = {"scanned keys": 1, "summary": scans / SUMMARY_WORD_KEYS, "mask scan": mask_scans / MASK_READERS}
+    shared = {"sighted keys": 1, "summary": scans / SUMMARY_WORD_KEYS, "mask scan": mask_scans / MASK_READERS}
     for name, extras in {
         "shared mask": shared,
         "shared additive mask": shared | {"scale and bias": 1},
         "shared bias": shared | {"scale and bias": 1, "mask": 1},
-        "mask for each head": scanned | {"mask scan": mask_scans},
+        "mask for each head": {"sighted keys": 1, "scan": scans, "mask scan": mask_scans},
     }.items():
         yield _name(cache_format, name), path(cache_format, "adjacent", extras)

@@ -120,11 +120,14 @@ def test_the_hosts_bounds_hold_for_any_packed_lengths(lengths, heads, kernel, ca
     arrays = {"q": ("float16", (tokens, heads[0], 64)), "k": ("float16", (keys, heads[1], 64))}
     operands = described(arrays | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets})
     request = AttentionRequest(**operands, k_format=CacheFormat.PLAIN, sequences=len(lengths), scale=1.0)
-    share = {"d": division.SHORT_SEQUENCES, "p": division.LONG_SEQUENCES, "w": division.EVERY_SEQUENCE}[
-        kernel[0]
-    ]
+    shares = {
+        "d": division.Share(max_q_len=15),
+        "p": division.Share(min_q_len=3),
+        "w": division.EVERY_SEQUENCE,
+    }
+    share = shares[kernel[0]]
     instance = instances("gfx11")[f"attention_{kernel}_float16"]
-    rule = division.split_rule(instance, target_for("gfx1100"))
+    rule = division.split_rule(instance, target_for("gfx1100"), request.head_ratio)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(division.Division, "slot_capacity", capacity)
         divided = division.Division(request, instance.constants["rows"], rule, share)
@@ -176,6 +179,59 @@ def test_a_split_sequence_keeps_its_bits_beside_others_and_in_rounds(backend, rn
         assert_same_bits(backend.attention(q, k, v, kv_lens=lengths, **options), (out, lse))
         flat = [x.reshape(-1, *x.shape[2:]) for x in (q, out, lse)]
         assert_same_bits(backend.attention(flat[0], k, v, **packed, **options), tuple(flat[1:]))
+
+
+@pytest.mark.parametrize(
+    ("heads", "row", "fewest"),
+    [
+        ((32, 8), ("float16", 128), 16),
+        ((32, 4), ("float16", 128), 9),
+        ((32, 4), ("uint8", 136), 5),
+        ((24, 4), ("float16", 256), 6),
+        ((24, 4), ("uint8", 272), 3),
+        ((128, 1), ("float16", 128), 2),
+    ],
+    ids=str,
+)
+def test_drafts_take_the_prefill_kernel_once_their_rows_repay_its_tile(heads, row, fewest):
+    cache, d = (row[0], (1, 4096, heads[1], row[1])), row[1] // 128 * 128
+    for q_len, matcher in ((fewest - 1, "attention_decode"), (fewest, "attention_prefill")):
+        plan = plan_for("gfx1100", q=("float16", (1, q_len, heads[0], d)), k=cache, v=cache)
+        assert plan.matcher == matcher
+        assert (plan.steps[0].groups >= 8 * heads[1]) == (q_len < 16)  # split as finely as decode
+
+
+@pytest.mark.parametrize(("kind", "d"), [("plain", 64), ("plain", 256), ("q4_0", 128)])
+@pytest.mark.parametrize("keys", [300, 1300])
+def test_drafts_keep_their_bits_in_a_packed_batch(backend, rng, kind, d, keys):
+    q_lens = [1, 2, 3, 4, 5, 15]
+    q, k, v = random_qkv(rng, 15, keys, heads=(16, 1), d=d)
+    assert_accurate(backend, q[:, :5], k, v, causal=True)
+    k, v = stored_as(kind, k), stored_as(kind, v)
+    alone = [backend.attention(q[:, :n], k, v, causal=True)[0] for n in q_lens]
+    together = backend.attention(
+        np.concatenate([q[0, :n] for n in q_lens]),
+        k,
+        v,
+        causal=True,
+        cu_seqlens_q=offsets(q_lens),
+        kv_lens=np.full(6, keys),
+        block_table=np.zeros((6, 1), np.int32),
+    )
+    assert_same_bits(together, np.concatenate(alone))
+
+
+@pytest.mark.parametrize(("keys", "wide"), [(200, 1), (700, 1), (1024, 1), (1100, 0)])
+def test_either_merge_gives_the_same_bits(backend, rng, retune, monkeypatch, keys, wide):
+    q, k, v = random_qkv(rng, 2, keys, heads=(2, 1), d=72)
+    options = {"sinks": normal(rng, 2, np.float32), "return_lse": True}
+    assert launches(backend, "merge_splits", q, k, v, **options) == 1
+    narrow = backend.attention(q.astype(np.float32), k, v, **options)
+    for family in ("gfx11", "nvidia"):  # any rows fill the card
+        monkeypatch.setitem(instances(family)["attention_merge_wide_splits"].constants, "resident_groups", 0)
+    ATTENTION.dispatcher.forget_plans()
+    assert launches(backend, "merge_wide_splits", q, k, v, **options) == wide
+    assert_same_bits(backend.attention(q.astype(np.float32), k, v, **options), narrow)
 
 
 def test_a_schedule_counts_more_sequences_than_it_has_threads(backend, rng):

@@ -24,18 +24,16 @@ Operand operand_of(const float (&matrix)[16][16]) {
 
 // c += a * b^T, through the lane layouts that ship.
 Product multiplied(Product product) {
-  const sim::Kernel kernel = {[](const void* params, void*) {
-                                Product& p = **static_cast<Product* const*>(params);
-                                float* row = p.c[accumulator_row(lane_index(), 0)];
-                                Accumulator c;
-                                for (int e = 0; e < 8; ++e)
-                                  c.value[e] = row[accumulator_column(lane_index(), e)];
-                                (p.hiding ? multiply_add_hiding<Float16>
-                                          : multiply_add<Float16>)(c, operand_of(p.a), operand_of(p.b));
-                                for (int e = 0; e < 8; ++e)
-                                  row[accumulator_column(lane_index(), e)] = c.value[e];
-                              },
-                              kWaveSize, 0, sizeof(Product*)};
+  const sim::Kernel kernel = {
+      [](const void* params, void*) {
+        Product& p = **static_cast<Product* const*>(params);
+        float* row = p.c[accumulator_row(lane_index(), 0)];
+        Accumulator c;
+        for (int e = 0; e < 8; ++e) c.value[e] = row[accumulator_column(lane_index(), e)];
+        (p.hiding ? multiply_add<Float16, true> : multiply_add<Float16>)(c, operand_of(p.a), operand_of(p.b));
+        for (int e = 0; e < 8; ++e) row[accumulator_column(lane_index(), e)] = c.value[e];
+      },
+      kWaveSize, 0, sizeof(Product*)};
   Product* pointer = &product;
   CHECK(!hrx_sim_launch(&kernel, 1, &pointer, true));
   return product;

@@ -31,12 +31,13 @@ def plan_for(architecture, q_len, kv_len, d=128, batch=1, dtype="bfloat16"):
     [
         ((16, 512), ["attention_prefill_d128_bfloat16"], "up to 15 query rows, not 16"),
         (
-            (15, 4096),
+            (2, 4096),
             ["attention_decode_d128_bfloat16", "attention_merge_splits"],
-            "16 or more query rows, not 15",
+            "16 or more query rows, not 2",
         ),
+        ((15, 128), ["attention_decode_d128_bfloat16"], "16 or more query rows, not 15"),
         ((1, 128), ["attention_decode_d128_bfloat16"], "attention_decode is preferred"),
-        ((1, 100, 136), ["attention_decode_d256_bfloat16"], "16 or more"),
+        ((1, 100, 136), ["attention_decode_d256_bfloat16"], "9 or more"),
         ((64, 100, 100), ["attention_general_prefill_d128"], "multiples of 8, not d=100"),
         ((64, 100, 64, 1, "float32"), ["attention_general_prefill_d64"], "keys, not float32"),
         ((15, 100, 64, 1, "float32"), ["attention_general"], "float16 or bfloat16 keys, not float32"),

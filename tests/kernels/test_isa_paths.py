@@ -76,6 +76,12 @@ def test_decode_of_16_bit_caches_waits_for_memory(kernels):
             assert max(path.estimates(CHIPS["gfx1100"]).values()) < 0.6, name
 
 
+def test_so_does_decode_of_8_bit_caches(kernels):
+    for name, found in paths_of(kernels, "attention_decode_quantized_d"):
+        for way in ("q8_0 dense", "q8_0 paged", "fp8 dense"):
+            assert max(found[way].estimates(CHIPS["gfx1100"]).values()) < 0.6, (name, way)
+
+
 @pytest.mark.parametrize(("chip", "peak"), [("gfx1100", 122.9), ("gfx1151", 59.4)])
 @pytest.mark.parametrize("limit", ["issue_cycles", "lds_cycles"])
 def test_the_rate_is_two_thirds_of_the_peak_times_the_share(chip, peak, limit):

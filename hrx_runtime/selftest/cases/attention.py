@@ -32,11 +32,12 @@ def _inputs(
     d: int,
     dv: int | None = None,
     heads: tuple[int, int] | None = None,
+    capacity: int = 0,
 ) -> dict[str, Any]:
     """Two causal sequences with sinks. A decode is long enough to be split."""
     prefill = phase == "prefill"
     q_len = source.size(17, 203) if prefill else 2
-    capacity = source.size(80, 624) if prefill else source.size(304 if d > 256 else 144, 2320)
+    capacity = capacity or (source.size(80, 624) if prefill else source.size(304 if d > 256 else 144, 2320))
     q_heads, kv_heads = heads or (source.size(2, 8), source.size(1, 1 if d > 256 else 2))
     return {
         "q": source.normal(dtype, 2, q_len, q_heads, d),
@@ -69,6 +70,13 @@ def _problem(arguments: dict[str, Any], unseen: NDArray[np.bool_] | bool = False
 
 def _dense(phase: str, dtype: str, d: int, dv: int | None, source: Source) -> Problem:
     return _problem(_inputs(source, phase, dtype, d, dv))
+
+
+def _split_prefill(source: Source) -> Problem:
+    """Many rows in few splits, which have a merge of their own."""
+    return _problem(
+        _inputs(source, "prefill", "float16", 128, heads=(16, 4), capacity=source.size(528, 2320))
+    )
 
 
 def _dequantised(stored: NDArray[np.uint8], stored_as: CacheFormat) -> NDArray[np.float32]:
@@ -254,6 +262,7 @@ CASES: dict[str, Case] = {
     **{f"attention {p} masked": partial(_masked, p) for p in PHASES},
     **{f"attention {p} fp8": partial(_fp8, p) for p in PHASES},
     **{f"attention {p} out_q8": partial(_q8_copy, p) for p in PHASES},
+    "attention prefill split": _split_prefill,
     "attention packed": _packed,
     "attention max_visible": partial(_masked, "decode", listed=True),
     "attention indices": _indexed,
