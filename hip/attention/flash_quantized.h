@@ -65,8 +65,13 @@ class QuantizedCopy {
   }
 
   template <class Tiles>
-  HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) const {
+  HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) {
     if (!Layout::has_share()) return;
+    if (pinned_uniform(way_) == kOddFp8) {
+      HRX_SIDE_PATH("plain or odd rows");
+      HRX_UNROLL
+      for (int i = 0; i < 2 * kPairs; ++i) read_odd_fp8(reread(p), held_[i / 2][i % 2]);
+    }
     if constexpr (Layout::kColumnsDiffer) {
       takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
     } else {
@@ -105,13 +110,13 @@ class QuantizedCopy {
     const int way = pinned_uniform(way_);
     if (way == kQ8) {
       HRX_SIDE_PATH("q8_0");
-      finish_as<CacheFormat::q8_0>(p, tile);
+      finish_as<CacheFormat::q8_0>(tile);
     } else if (way == kQ4) {
       HRX_SIDE_PATH("q4_0");
-      finish_as<CacheFormat::q4_0>(p, tile);
+      finish_as<CacheFormat::q4_0>(tile);
     } else if (way != kPlain) {
       HRX_SIDE_PATH("fp8");
-      finish_as<CacheFormat::fp8>(p, tile);
+      finish_as<CacheFormat::fp8>(tile);
     } else {
       HRX_SIDE_PATH("plain or odd rows");
       finish_plain(reread(p), tile);
@@ -119,17 +124,12 @@ class QuantizedCopy {
   }
 
   template <CacheFormat Format, class Tile>
-  HRX_DEVICE void finish_as(const AttentionParams& p, Tile& tile) const {
+  HRX_DEVICE void finish_as(Tile& tile) const {
     constexpr bool kFp8Bytes = Format == CacheFormat::fp8;
     HRX_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      LooseBlock blocks[2] = {held_[i][0], held_[i][1]};
-      if (kFp8Bytes && pinned_uniform(way_) == kOddFp8) {
-        HRX_SIDE_PATH("plain or odd rows");
-        blocks[0] = read_odd_fp8(reread(p), held_[i][0]), blocks[1] = read_odd_fp8(reread(p), held_[i][1]);
-      }
       const auto bytes = [&](int r, int run) HRX_INLINE_LAMBDA -> RunBytes {
-        const LooseBlock& held = blocks[r];
+        const LooseBlock& held = held_[i][r];
         if constexpr (kFp8Bytes) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
         constexpr int kWords = Format == CacheFormat::q8_0 ? 8 : 4;
         return {{held.word(2 * run % kWords, kWords), held.word(2 * run % kWords + 1, kWords)}, held.scale()};
@@ -176,13 +176,14 @@ class QuantizedCopy {
       if (held.raw[2] && first + run < live_runs(p)) read(run, row + (first + run) * Bytes);
   }
 
-  HRX_DEVICE LooseBlock read_odd_fp8(const AttentionParams& p, const LooseBlock& place) const {
-    LooseBlock block = {};
+  HRX_DEVICE void read_odd_fp8(const AttentionParams& p, LooseBlock& held) const {
+    // Pinned, or the copy is made when the block's load starts, and waits for it.
+    const LooseBlock place = {{held.raw[0], held.raw[1], static_cast<u32>(pinned(held.raw[2]))}};
+    held = {};
     read_late<kChunkSize>(p, place, [&](int run, const char* address) HRX_INLINE_LAMBDA {
       const u64 bytes = load_loose(address);
-      block.raw[2 * run] = bytes, block.raw[2 * run + 1] = bytes >> 32;
+      held.raw[2 * run] = bytes, held.raw[2 * run + 1] = bytes >> 32;
     });
-    return block;
   }
 
   template <class Tile>

@@ -58,7 +58,6 @@ class PlainCopy {
 template <class Shape>
 class KeyStream {
   using Tiles = KeyValueTiles<Shape>;
-  using Walk = KeyWalk<Shape::kKeys, Shape::kThreads>;
   static constexpr bool kTakesPieces = !Shape::kQuantized && !Shape::kTakesLists;  // of a repacked cache
 
  public:
@@ -72,7 +71,7 @@ class KeyStream {
   HRX_DEVICE void for_each_tile(const Body& body) {
     // With one buffer a tile can be in flight only in registers.
     constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
-    Walk walk(p_, work_);
+    KeyWalk<Shape::kKeys, Shape::kThreads> walk(p_, work_);
     const int whole_kind = pinned_uniform(invariant(kind_of_whole_tiles(p_)));
     KeyTile current = {};
     int buffer = 0;
