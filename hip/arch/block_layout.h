@@ -10,12 +10,16 @@ namespace hrx {
 template <int Rows, int Columns, u32 Threads>
 struct BlockLayout {
   static constexpr int kBlockRuns = kBlockChannels / kChunkSize;
-  static constexpr u32 kBlocks = Columns / kBlockChannels, kShares = Rows / 2 * kBlocks;
+  static constexpr u32 kRowBlocks = Columns / kBlockChannels, kShares = Rows / 2 * kRowBlocks;
   static constexpr int kPairs = (kShares + Threads - 1) / Threads;
-  static constexpr int kPairStep = 2 * Threads / kBlocks;  // in rows
+  // The team takes 16 rows or more at once. If it is too small for all their blocks, a thread's further pairs
+  // lie beside its first, and not below.
+  static constexpr u32 kBlocks = kRowBlocks < Threads / 8 ? kRowBlocks : Threads / 8;
+  static constexpr int kBlockStep = kBlocks < kRowBlocks ? kBlocks : 0;
+  static constexpr int kPairStep = kBlockStep ? 0 : 2 * Threads / kBlocks;  // in rows
   // Otherwise a BlockColumnTile lies in LDS as a RowTile does.
   static constexpr bool kColumnsDiffer = BlockColumnTile<16, 64>::kRowsTogether == 2;
-  static_assert(Threads >= 8 * kBlocks);
+  static_assert(!kBlockStep || Rows == 16);
 
   static HRX_DEVICE bool has_share() {
     return kShares >= Threads || static_cast<u32>(wave_index()) % (Threads / kWaveSize) < kShares / kWaveSize;
@@ -24,10 +28,22 @@ struct BlockLayout {
   // Eight neighbouring lanes store at once: two blocks of four pairs. A wave reads up to four blocks of a
   // row.
   static constexpr u32 kWaveBlocks = kBlocks < 4 ? kBlocks : 4;
-  static HRX_DEVICE u32 block() {
-    return member() % 2 + member() / 8 % (kWaveBlocks / 2) * 2 + member() / 32 % (kBlocks / kWaveBlocks) * 4;
+  static HRX_DEVICE u32 block(int pair_index) {
+    return member() % 2 + member() / 8 % (kWaveBlocks / 2) * 2 + member() / 32 % (kBlocks / kWaveBlocks) * 4 +
+           pair_index * kBlockStep;
   }
-  static HRX_DEVICE int first_run() { return block() * kBlockRuns; }
+  static HRX_DEVICE int first_run(int pair_index) { return block(pair_index) * kBlockRuns; }
+
+  // Past the end of the rows, the last block is read again.
+  struct ReadBlocks {
+    u32 of_pair[kPairs];
+
+    HRX_DEVICE explicit ReadBlocks(int live_runs) {
+      HRX_UNROLL
+      for (int i = 0; i < kPairs; ++i)
+        of_pair[i] = lesser<u32>(block(i), greater(live_runs - 1, 0) / kBlockRuns);
+    }
+  };
 
   // A tile that stores adjacent rows together gets those.
   static HRX_DEVICE int first_row(bool of_columns) {
@@ -40,18 +56,19 @@ struct BlockLayout {
   template <class Tile>
   static HRX_DEVICE void store(Tile& tile, int pair_index, int run, const Chunk (&rows)[2]) {
     if constexpr (Tile::kRowsTogether == 2) {
-      tile.store(pair() + pair_index * kPairStep / 2, first_run() + run, rows);
+      tile.store(pair() + pair_index * kPairStep / 2, first_run(pair_index) + run, rows);
     } else {
       HRX_UNROLL
       for (int row = 0; row < 2; ++row)
-        store_whole(tile.chunk((spread_row() | 4 * row) + pair_index * kPairStep, first_run() | run),
-                    rows[row]);
+        store_whole(
+            tile.chunk((spread_row() | 4 * row) + pair_index * kPairStep, first_run(pair_index) | run),
+            rows[row]);
     }
   }
   template <class Tile, class PairIn>
   static HRX_DEVICE void store_pairs(Tile& tile, int pair_index, int run, const PairIn& pair_in) {
     if constexpr (Tile::kRowsTogether == 2)
-      tile.store_pairs(pair() + pair_index * kPairStep / 2, first_run() + run, pair_in);
+      tile.store_pairs(pair() + pair_index * kPairStep / 2, first_run(pair_index) + run, pair_in);
   }
 
  private:

@@ -14,7 +14,7 @@ class QuantizedCopy {
   HRX_DEVICE explicit QuantizedCopy(const AttentionParams& p)
       : takes_values_(agreed(wave_index()) >= Shape::kWaves / 2),
         way_(pinned_uniform(invariant(way_of(p)))),
-        read_block_(lesser<u32>(Layout::block(), greater(live_runs(p) - 1, 0) / kBlockRuns)) {}
+        read_blocks_(live_runs(p)) {}
 
   // `rows(cache, channels to pass over)` gives a TileCopy's source.
   template <class Tiles, class Rows>
@@ -29,7 +29,7 @@ class QuantizedCopy {
             source(Layout::first_row(takes_values_), Layout::rows_ahead(takes_values_, i / 2, i % 2));
         LooseBlock& held = held_[i / 2][i % 2];
         if (row.live) {
-          load(held, row);
+          load(held, row, read_blocks_.of_pair[i / 2]);
         } else {
           HRX_UNROLL
           for (int word = 0; word < LooseBlock::kWords; ++word)
@@ -40,16 +40,16 @@ class QuantizedCopy {
     if (pinned_uniform(way_) <= kQ4) {
       HRX_SIDE_PATH("blocks");
       const int words = way == kQ8 ? 8 : 4;
-      for_each_row([&](LooseBlock& held, const SourceRow& row)
-                       HRX_INLINE_LAMBDA { held.start(row.address(read_block_ * (2 + 4 * words)), words); });
+      for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block)
+                       HRX_INLINE_LAMBDA { held.start(row.address(block * (2 + 4 * words)), words); });
     }
     if (pinned_uniform(way_) == kFp8) {
       HRX_SIDE_PATH("fp8");
-      for_each_row([&](LooseBlock& held, const SourceRow& row) HRX_INLINE_LAMBDA {
+      for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block) HRX_INLINE_LAMBDA {
         HRX_UNROLL
         for (int half = 0; half < 2; ++half) {
           const Chunk bytes =
-              load_whole(reinterpret_cast<const Chunk*>(row.address(read_block_ * kBlockChannels))[half]);
+              load_whole(reinterpret_cast<const Chunk*>(row.address(block * kBlockChannels))[half]);
           HRX_UNROLL
           for (int i = 0; i < 4; ++i) held.raw[4 * half + i] = bytes.word[i];
         }
@@ -57,7 +57,7 @@ class QuantizedCopy {
     }
     if (pinned_uniform(way_) >= kOddFp8) {
       HRX_SIDE_PATH("plain or odd rows");
-      for_each_row([&](LooseBlock& held, const SourceRow& row) HRX_INLINE_LAMBDA {
+      for_each_row([&](LooseBlock& held, const SourceRow& row, u32) HRX_INLINE_LAMBDA {
         const u64 place = row.address() - cache(p).data;
         held.raw[0] = place, held.raw[1] = place >> 32, held.raw[2] = true;
       });
@@ -70,7 +70,7 @@ class QuantizedCopy {
     if (pinned_uniform(way_) == kOddFp8) {
       HRX_SIDE_PATH("plain or odd rows");
       HRX_UNROLL
-      for (int i = 0; i < 2 * kPairs; ++i) read_odd_fp8(reread(p), held_[i / 2][i % 2]);
+      for (int i = 0; i < 2 * kPairs; ++i) read_odd_fp8(reread(p), i / 2, held_[i / 2][i % 2]);
     }
     if constexpr (Layout::kColumnsDiffer) {
       takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
@@ -168,19 +168,20 @@ class QuantizedCopy {
 
   // Calls `read(run, its address)` for the runs that exist, of a row whose place has waited.
   template <int Bytes, class Read>
-  HRX_DEVICE void read_late(const AttentionParams& p, const LooseBlock& held, const Read& read) const {
+  HRX_DEVICE void read_late(const AttentionParams& p, int pair, const LooseBlock& held,
+                            const Read& read) const {
     const char* row = cache(p).data + static_cast<i64>(u64{held.raw[1]} << 32 | held.raw[0]);
-    const int first = pinned(Layout::first_run());
+    const int first = pinned(Layout::first_run(pair));
     HRX_UNROLL
     for (int run = 0; run < kBlockRuns; ++run)
       if (held.raw[2] && first + run < live_runs(p)) read(run, row + (first + run) * Bytes);
   }
 
-  HRX_DEVICE void read_odd_fp8(const AttentionParams& p, LooseBlock& held) const {
+  HRX_DEVICE void read_odd_fp8(const AttentionParams& p, int pair, LooseBlock& held) const {
     // Pinned, or the copy is made when the block's load starts, and waits for it.
     const LooseBlock place = {{held.raw[0], held.raw[1], static_cast<u32>(pinned(held.raw[2]))}};
     held = {};
-    read_late<kChunkSize>(p, place, [&](int run, const char* address) HRX_INLINE_LAMBDA {
+    read_late<kChunkSize>(p, pair, place, [&](int run, const char* address) HRX_INLINE_LAMBDA {
       const u64 bytes = load_loose(address);
       held.raw[2 * run] = bytes, held.raw[2 * run + 1] = bytes >> 32;
     });
@@ -193,7 +194,7 @@ class QuantizedCopy {
       Chunk runs[kBlockRuns][2] = {};
       HRX_UNROLL
       for (int r = 0; r < 2; ++r) {
-        read_late<kChunkBytes>(p, held_[i][r], [&](int run, const char* address) HRX_INLINE_LAMBDA {
+        read_late<kChunkBytes>(p, i, held_[i][r], [&](int run, const char* address) HRX_INLINE_LAMBDA {
           copy_chunk(runs[run][r], load_whole(at<Chunk>(address)));
         });
       }
@@ -204,7 +205,7 @@ class QuantizedCopy {
 
   const bool takes_values_;
   const int way_;
-  const u32 read_block_;  // past the end of the rows, the last block is read again
+  const typename Layout::ReadBlocks read_blocks_;
   LooseBlock held_[kPairs][2] = {};
 };
 

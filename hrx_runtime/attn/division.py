@@ -12,6 +12,7 @@ from ..dispatch.operand import ceil_div
 from ..dispatch.plan import RUN_ELEMENTS
 from ..dispatch.registry import MAX_EXTENT
 from ..dispatch.targets import Instance, Target
+from .kernels import LARGEST_NARROW_HEAD
 from .request import AttentionRequest
 
 PREFILL_ROWS = 16
@@ -54,6 +55,13 @@ def prefill_queries(prefill: Instance, head_ratio: int) -> int:
     """
     decode_rows = prefill.constants["rows"] // (4 if prefill.constants["quantized"] else 2)
     return min(max(decode_rows // max(head_ratio, 1), 1) + 1, PREFILL_ROWS)
+
+
+def decode_queries(decode: Instance, head_ratio: int) -> int:
+    """The most that it takes: for wide heads, a second tile of rows costs more than the wide kernel's one."""
+    if decode.constants["head_dim"] <= LARGEST_NARROW_HEAD:
+        return PREFILL_ROWS - 1
+    return min(decode.constants["rows"] // max(head_ratio, 1), PREFILL_ROWS - 1)
 
 
 def split_rule(kernel: Instance, target: Target, head_ratio: int = 1) -> SplitRule:

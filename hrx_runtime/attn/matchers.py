@@ -16,7 +16,7 @@ from ..dispatch.switches import turned_off
 from ..dispatch.targets import HOPPER, Instance
 from . import hopper
 from .arguments import prepare
-from .division import EVERY_SEQUENCE, PREFILL_ROWS, Share, prefill_queries
+from .division import EVERY_SEQUENCE, PREFILL_ROWS, Share, decode_queries, prefill_queries
 from .kernels import LARGEST_NARROW_HEAD, flash_kernel
 from .launches import Part, attend
 from .request import AttentionRequest
@@ -49,13 +49,17 @@ def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | 
         return "shares each key among many queries, and these have their own lists of keys"
     if not request.packed:
         return _follow(route, request, plan)
-    prefill = route.find(request, plan)
-    if isinstance(prefill, str):
-        return prefill
+    return _follow_beside_decode(route, fewest, request, plan)
+
+
+def _follow_beside_decode(route: Route, fewest: int, request: AttentionRequest, plan: Plan) -> str | None:
+    kernel, decode = route.find(request, plan), _decode_route(request, plan)
+    if isinstance(kernel, str):
+        return kernel
     if not decode:
         return "HRX_DISABLE turns off the decode kernels, which take a packed batch's short sequences"
     if call := prepare(request, plan, VECTORS):
-        long = route.parts(request, plan, prefill, Share(min_q_len=fewest))
+        long = route.parts(request, plan, kernel, Share(min_q_len=fewest))
         attend(call, long + decode[0].parts(request, plan, decode[1], Share(max_q_len=fewest - 1)))
     return None
 
@@ -70,8 +74,12 @@ def _decode_route(request: AttentionRequest, plan: Plan) -> tuple[Route, Instanc
 
 
 def match_decode(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
-    if request.q_len >= PREFILL_ROWS and not request.listed:
-        return f"takes up to {PREFILL_ROWS - 1} query rows, not {request.q_len}"
+    kernel = route.find(request, plan)
+    most = PREFILL_ROWS - 1 if isinstance(kernel, str) else decode_queries(kernel, request.head_ratio)
+    if not most:
+        return f"takes up to {PREFILL_ROWS} query heads of this size on a KV head, not {request.head_ratio}"
+    if request.q_len > most and not request.listed:
+        return f"takes up to {most} query rows, not {request.q_len}"
     return _follow(route, request, plan)
 
 
@@ -90,7 +98,12 @@ def match_mla(route: Route, request: AttentionRequest, plan: Plan) -> str | None
 
 
 def match_wide(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
-    return _narrow(request) or _follow(route, request, plan)
+    if fault := _narrow(request):
+        return fault
+    decode = _decode_route(request, plan) if request.packed and not request.listed else None
+    if decode and (most := decode_queries(decode[1], request.head_ratio)):
+        return _follow_beside_decode(route, most + 1, request, plan)
+    return _follow(route, request, plan)
 
 
 def match_general(request: AttentionRequest, plan: Plan) -> str | None:

@@ -201,11 +201,32 @@ def test_drafts_take_the_prefill_kernel_once_their_rows_repay_its_tile(heads, ro
         assert (plan.steps[0].groups >= 8 * heads[1]) == (q_len < 16)  # split as finely as decode
 
 
-@pytest.mark.parametrize(("kind", "d"), [("plain", 64), ("plain", 256), ("q4_0", 128)])
+@pytest.mark.parametrize(
+    ("q_len", "q_heads", "listed", "matcher"),
+    [
+        (2, 8, False, "attention_decode"),
+        (3, 8, False, "attention_wide"),
+        (15, 1, False, "attention_decode"),
+        (16, 1, False, "attention_wide"),
+        (1, 17, False, "attention_wide"),
+        (40, 16, True, "attention_decode"),
+        (40, 17, True, "attention_wide"),
+    ],
+)
+def test_wide_quantised_heads_take_the_decode_kernel_for_one_tile_of_rows(q_len, q_heads, listed, matcher):
+    cache, lists = ("uint8", (1, 4096, 1, 544)), {"indices": ("int32", (1, q_len, 64))} if listed else {}
+    plan = plan_for("gfx1100", q=("float16", (1, q_len, q_heads, 512)), k=cache, v=cache, **lists)
+    assert plan.matcher == matcher
+
+
+@pytest.mark.parametrize(
+    ("kind", "d", "q_heads"),
+    [("plain", 64, 16), ("plain", 256, 16), ("q4_0", 128, 16), ("q8_0", 512, 5), ("fp8", 264, 17)],
+)
 @pytest.mark.parametrize("keys", [300, 1300])
-def test_drafts_keep_their_bits_in_a_packed_batch(backend, rng, kind, d, keys):
+def test_drafts_keep_their_bits_in_a_packed_batch(backend, rng, kind, d, q_heads, keys):
     q_lens = [1, 2, 3, 4, 5, 15]
-    q, k, v = random_qkv(rng, 15, keys, heads=(16, 1), d=d)
+    q, k, v = random_qkv(rng, 15, keys, heads=(q_heads, 1), d=d)
     assert_accurate(backend, q[:, :5], k, v, causal=True)
     k, v = stored_as(kind, k), stored_as(kind, v)
     alone = [backend.attention(q[:, :n], k, v, causal=True)[0] for n in q_lens]

@@ -140,7 +140,7 @@ def test_large_heads_in_pages(backend, rng, d):
 
 
 @pytest.mark.parametrize(
-    ("storage", "d"), [(FLOAT16, 64), (FLOAT32, 20), ("q4_0", 64), (FLOAT16, 320)], ids=str
+    ("storage", "d"), [(FLOAT16, 64), (FLOAT32, 20), ("q4_0", 64), (FLOAT16, 320), ("q8_0", 320)], ids=str
 )
 @pytest.mark.parametrize("keys", ["paged", "packed", "dense"])
 @pytest.mark.parametrize("sparsity", ["none", "indices", "max_visible"])

@@ -70,9 +70,10 @@ def test_8_bit_scales(backend):
 
 @each_format
 @each_kernel
-def test_hidden_rows_are_inert(backend, rng, storage, q_len):
-    q = normal(rng, (1, q_len, 2, 64), FLOAT32)
-    k, v = (random_cache(rng, (1, 200, 1, 64), storage)[0] for _ in "kv")
+@pytest.mark.parametrize("d", [64, 512])
+def test_hidden_rows_are_inert(backend, rng, storage, q_len, d):
+    q = normal(rng, (1, q_len, 2, d), FLOAT32)
+    k, v = (random_cache(rng, (1, 200, 1, d), storage)[0] for _ in "kv")
     options = {"mask": rng.random(200) < 0.7, "kv_lens": [171]}
     expected = backend.attention(q, k, v, **options)
     hidden = ~options["mask"] | (np.arange(200) >= 171)

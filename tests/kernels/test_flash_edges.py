@@ -23,7 +23,11 @@ def test_scores_that_rise_by_about_the_slack(backend, rng, dtype, q_len, step_bi
 @each_kernel
 @pytest.mark.parametrize(
     ("storages", "d"),
-    [*(((storage, storage), 96) for storage in QUANTIZED), (("fp8", "fp8"), 72), (("fp8", FLOAT16), 24)],
+    [
+        *(((storage, storage), d) for storage in QUANTIZED for d in (96, 288)),
+        *((("fp8", "fp8"), d) for d in (72, 392)),
+        *((("fp8", FLOAT16), d) for d in (24, 392)),
+    ],
     ids=str,
 )
 def test_quantized_rows_at_any_even_address_between_nans(backend, rng, q_len, storages, d):

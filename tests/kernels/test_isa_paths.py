@@ -43,7 +43,8 @@ def test_every_path_is_found_and_costs_more_than_the_dense_one(kernels):
             assert paged.issue_cycles > dense.issue_cycles, name
             assert paged.lds_cycles > dense.lds_cycles, name
             if one:  # every format is widened and stored
-                twin = kernels[name.replace("_quantized", "")].hot_loop
+                # A wave of d512 has the work of one of d256.
+                twin = kernels[name.replace("_quantized", "").replace("d512", "d256")].hot_loop
                 assert dense.issue_cycles - dense.wmma_cycles > twin.issue_cycles - twin.wmma_cycles + 100, (
                     name
                 )

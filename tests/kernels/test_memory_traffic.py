@@ -1,5 +1,7 @@
 """What the attention kernels ask of LDS and of global memory, as the simulator counts it."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from cache_layouts import QUANTIZED, paged, random_cache
@@ -12,7 +14,7 @@ each_storage = pytest.mark.parametrize("storage", [FLOAT16, *QUANTIZED], ids=str
 
 
 @each_storage
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize("d", [64, 128, 256, 512])
 @pytest.mark.parametrize("q_len", [1, 16], ids=["decode", "prefill"])
 def test_the_loop_over_keys_has_no_bank_conflicts(rng, q_len, d, storage):
     counts = count_further_keys(normal(rng, (1, q_len, 1, d)), random_cache(rng, (1, 128, 1, d), storage)[0])
@@ -28,8 +30,9 @@ def test_wide_heads_have_no_bank_conflicts(rng, mla):
     assert counts.bank_conflicts == 0
 
 
-@each_storage
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("d", "storage"), [*product([64, 128, 256], [FLOAT16, *QUANTIZED]), *product([512], QUANTIZED)], ids=str
+)
 @pytest.mark.parametrize("in_pages", [False, True], ids=["dense", "paged"])
 def test_decode_reads_each_byte_once_for_all_heads_and_splits(rng, in_pages, d, storage):
     q, length = normal(rng, (1, 2, 16, d)), 150

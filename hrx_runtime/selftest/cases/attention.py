@@ -249,7 +249,8 @@ CASES: dict[str, Case] = {
         for d, dv in ((32, 32), (80, 72), (96, 96), (192, 128))
     },
     **{f"attention repacked {t}": partial(_quantised, "prefill", t, 64, repacked=True) for t in MATRIX_TYPES},
-    **{f"attention wide {t} quantised": partial(_quantised, "decode", t, 512) for t in MATRIX_TYPES},
+    **{f"attention decode d512 {t} quantised": partial(_quantised, "decode", t, 512) for t in MATRIX_TYPES},
+    **{f"attention wide {t} quantised": partial(_quantised, "prefill", t, 512) for t in MATRIX_TYPES},
     **{f"attention wide d640 {t}": partial(_dense, "prefill", t, 640, None) for t in MATRIX_TYPES},
     **{f"attention wide {t}": partial(_dense, "prefill", t, 576, 512) for t in MATRIX_TYPES},
     **{f"attention mla {t}": partial(_mla, t) for t in MATRIX_TYPES},
