@@ -8,7 +8,7 @@ from typing import Any
 class Patch:
     """What `patch` did. It prints as a summary.
 
-    A layer whose attention has since been set to another backend counts as left.
+    A layer whose attention or `forward` has since been set to another counts as left.
     """
 
     def __init__(self, model: Any, moved: Mapping[str, str], left: Mapping[str, str]) -> None:

@@ -262,6 +262,51 @@ def test_a_saved_model_loads_onto_the_kernels_by_name(tmp_path):
     assert torch.equal(logits(loaded), logits(model))
 
 
+def loaded_with_hub_kernels(folder, family):
+    """transformers then sets many layers' `forward` anew whenever the model's mode changes."""
+    small_model(family).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert model.use_kernels
+    return model
+
+
+@needs_recent_transformers
+@pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model.train().eval(), lambda model: model.set_use_kernels(False)],
+    ids=["training", "no hub kernels"],
+)
+def test_a_loaded_model_stays_patched(tmp_path, family, change):
+    model = loaded_with_hub_kernels(tmp_path, family)
+    stock = logits(model)
+    report = hrx.patch(model)
+    moved, ours = report.moved, logits(model)
+    forwards = [vars(module).get("forward") for module in model.modules()]
+    change(model)
+    assert [vars(module).get("forward") for module in model.modules()] == forwards
+    assert (report.moved, report.left) == (moved, {})
+    change(twin := copy.deepcopy(model))
+    assert torch.equal(logits(twin), ours)
+    report.undo()
+    assert torch.equal(logits(model), stock)
+
+
+@needs_recent_transformers
+def test_a_layer_whose_forward_was_set_anew_from_outside_counts_as_left(tmp_path):
+    model = loaded_with_hub_kernels(tmp_path, "qwen3_5_text")
+    stock = logits(model)
+    report = hrx.patch(model.model)
+    assert not report.left
+    model.train().eval()
+    assert report.left == {
+        "layers.0.linear_attn": "Qwen3_5GatedDeltaNet: its forward has since been replaced"
+    }
+    assert list(report.moved) == ["layers.1.self_attn"]
+    report.undo()
+    assert torch.equal(logits(model), stock)
+
+
 def test_another_backend_may_be_chosen_while_patched():
     model = small_model("deepseek_v3")
     stock = logits(model)

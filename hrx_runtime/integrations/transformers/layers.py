@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from . import batching, delta_net, indexer, latent, reader, survey
 from .name import NAME
 
 STOCK = "_hrx_stock"
+KERNELIZING = ("set_use_kernels", "reset_kernels")
+"""A model's methods that set its layers' `forward` anew. A loaded one calls them in `train` and `eval`."""
 
 
 @dataclass
@@ -52,6 +55,9 @@ def move(model: Any) -> tuple[dict[str, str], dict[str, str]]:
     for norm in latent.norms_of(model):
         _replace_method(norm, "forward", partial(latent.norm_forward, norm))
     _read_calls(model, layers)
+    for owner, method in product(model.modules(), KERNELIZING):
+        if isinstance(owner, transformers.PreTrainedModel) and hasattr(owner, method):
+            _replace_method(owner, method, partial(_kernelize_beneath, owner, method))
     owners = list(filter(survey.takes_backends, model.modules()))
     for owner in owners:
         _stock(owner).config["_attn_implementation_internal"] = owner.config._attn_implementation
@@ -74,14 +80,36 @@ def restore(model: Any) -> None:
 
 
 def departed(model: Any) -> dict[str, str]:
-    """The patched layers whose attention has since been set to another, and why they are left."""
-    return {
-        name: f"{type(module).__name__}: its attention was set to {module.config._attn_implementation!r}"
-        for name, module in model.named_modules()
-        if STOCK in vars(module)
-        and survey.calls_the_interface(module)
-        and module.config._attn_implementation != NAME
-    }
+    """The patched layers that have since been taken off the kernels, and how."""
+    reasons = {}
+    for name, module in model.named_modules():
+        if STOCK not in vars(module):
+            continue
+        kind = type(module).__name__
+        if survey.calls_the_interface(module) and module.config._attn_implementation != NAME:
+            reasons[name] = f"{kind}: its attention was set to {module.config._attn_implementation!r}"
+        elif kind in (*delta_net.LAYERS, *indexer.LAYERS) and _lost_its_forward(module):
+            reasons[name] = f"{kind}: its forward has since been replaced"
+    return reasons
+
+
+def _lost_its_forward(module: Any) -> bool:
+    """Ours is no method, and neither is a wrapper that calls it."""
+    return isinstance(getattr(module, _slot(module, "forward")), types.MethodType)
+
+
+def _kernelize_beneath(owner: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of `KERNELIZING` on the stock layers, so that it changes only what undoing returns to."""
+    ours = {}
+    for module in owner.modules():
+        if STOCK in vars(module) and "forward" in _stock(module).methods:
+            ours[module] = getattr(module, _slot(module, "forward"))
+            _restore_method(module, "forward", _stock(module).methods.pop("forward"))
+    try:
+        return getattr(type(owner), method)(owner, *args, **kwargs)
+    finally:
+        for module, forward in ours.items():
+            _replace_method(module, "forward", forward)
 
 
 def _stock(module: Any) -> Stock:
@@ -146,6 +174,6 @@ def _replace_method(module: Any, method: str, replacement: Callable[..., Any]) -
 def _restore_method(module: Any, method: str, stock: Callable[..., Any] | None) -> None:
     slot = _slot(module, method)
     if stock is None and slot == method:
-        delattr(module, method)
+        vars(module).pop(method, None)  # the `kernels` package may have removed it
     else:
         setattr(module, slot, stock or types.MethodType(getattr(type(module), method), module))
