@@ -53,7 +53,8 @@ def attend(call: Call, parts: Sequence[Part]) -> None:
                 rows = request.sequences + request.packed + 1
                 own["schedule"] = plan.temporary("schedule", "int32", (rows, _native.SCHEDULE_COLUMNS))
             divided.append((division, own))
-        _schedule(call, [(division, own) for division, own in divided if "schedule" in own], 0)
+        if scheduled := [(division, own) for division, own in divided if "schedule" in own]:
+            _schedule(call, scheduled, 0)
         for part, (division, own) in zip(parts, divided, strict=True):
             with plan.scratch():
                 (_attend_by_schedule if "schedule" in own else _attend_evenly)(call, part, division, own)

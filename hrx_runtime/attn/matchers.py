@@ -36,12 +36,19 @@ class Route(NamedTuple):
     architecture: str | None = None
 
 
+class Decode(NamedTuple):
+    """The kernel that would take a short sequence alone."""
+
+    route: Route
+    kernel: Instance
+
+
 def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     """With packed queries, the kernel that would take a short sequence alone follows it and takes those."""
-    decode = _decode_route(request, plan)
+    decode = _find_decode(request, plan)
     shared = flash_kernel("attention_prefill", request, plan)
     fewest = PREFILL_ROWS
-    if decode and decode[0].architecture is None and isinstance(shared, Instance):
+    if decode and decode.route.architecture is None and isinstance(shared, Instance):
         fewest = prefill_queries(shared, request.head_ratio)
     if request.q_len < fewest:
         return f"takes {fewest} or more query rows, not {request.q_len}"
@@ -49,27 +56,29 @@ def match_prefill(route: Route, request: AttentionRequest, plan: Plan) -> str | 
         return "shares each key among many queries, and these have their own lists of keys"
     if not request.packed:
         return _follow(route, request, plan)
-    return _follow_beside_decode(route, fewest, request, plan)
+    return _follow_beside_decode(route, decode, fewest, request, plan)
 
 
-def _follow_beside_decode(route: Route, fewest: int, request: AttentionRequest, plan: Plan) -> str | None:
-    kernel, decode = route.find(request, plan), _decode_route(request, plan)
+def _follow_beside_decode(
+    route: Route, decode: Decode | None, fewest: int, request: AttentionRequest, plan: Plan
+) -> str | None:
+    kernel = route.find(request, plan)
     if isinstance(kernel, str):
         return kernel
     if not decode:
         return "HRX_DISABLE turns off the decode kernels, which take a packed batch's short sequences"
     if call := prepare(request, plan, VECTORS):
         long = route.parts(request, plan, kernel, Share(min_q_len=fewest))
-        attend(call, long + decode[0].parts(request, plan, decode[1], Share(max_q_len=fewest - 1)))
+        attend(call, long + decode.route.parts(request, plan, decode.kernel, Share(max_q_len=fewest - 1)))
     return None
 
 
-def _decode_route(request: AttentionRequest, plan: Plan) -> tuple[Route, Instance] | None:
+def _find_decode(request: AttentionRequest, plan: Plan) -> Decode | None:
     for name, (match, route) in ROUTES.items():
         if match is match_decode and route.architecture in (None, plan.target.architecture):
             kernel = route.find(request, plan)
             if isinstance(kernel, Instance) and not turned_off(name, kernel.name):
-                return route, kernel
+                return Decode(route, kernel)
     return None
 
 
@@ -100,9 +109,9 @@ def match_mla(route: Route, request: AttentionRequest, plan: Plan) -> str | None
 def match_wide(route: Route, request: AttentionRequest, plan: Plan) -> str | None:
     if fault := _narrow(request):
         return fault
-    decode = _decode_route(request, plan) if request.packed and not request.listed else None
-    if decode and (most := decode_queries(decode[1], request.head_ratio)):
-        return _follow_beside_decode(route, most + 1, request, plan)
+    decode = _find_decode(request, plan) if request.packed and not request.listed else None
+    if decode and (most := decode_queries(decode.kernel, request.head_ratio)):
+        return _follow_beside_decode(route, decode, most + 1, request, plan)
     return _follow(route, request, plan)
 
 
