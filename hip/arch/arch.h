@@ -2,8 +2,8 @@
 //
 // Every target provides, over waves of 32 lanes:
 //   Accumulator     a 16x16 float32 tile; a lane holds 8 elements, in kRowSlots different rows
-//   Operand         a 16x16 tile of 16-bit values
-//   multiply_add    C += A * B^T
+//   Operand         a 16x16 tile of Float16 or BFloat16; the LDS tiles have an element type too
+//   multiply_add    C += A * B^T, for operands of one type
 //   RowTile         LDS whose rows are the rows of an operand (Q, K)
 //   ColumnTile      LDS whose columns are the rows of an operand (V)
 //   BlockColumnTile the same, for lanes that each fill 32 columns

@@ -18,7 +18,7 @@ struct BlockLayout {
   static constexpr int kBlockStep = kBlocks < kRowBlocks ? kBlocks : 0;
   static constexpr int kPairStep = kBlockStep ? 0 : 2 * Threads / kBlocks;  // in rows
   // Otherwise a BlockColumnTile lies in LDS as a RowTile does.
-  static constexpr bool kColumnsDiffer = BlockColumnTile<16, 64>::kRowsTogether == 2;
+  static constexpr bool kColumnsDiffer = BlockColumnTile<Float16, 16, 64>::kRowsTogether == 2;
   static_assert(!kBlockStep || Rows == 16);
 
   static HRX_DEVICE bool has_share() {

@@ -34,9 +34,9 @@ HRX_DEVICE void find_row_peaks(const Accumulator (&tiles)[Tiles], float (&peak)[
 
 struct WaveProducts {
   template <int Rows, int Columns>
-  using OneWay = RowTile<Rows, Columns>;
+  using OneWay = RowTile<Float16, Rows, Columns>;
   template <int Rows, int Columns>
-  using TwoWay = TwoWayTile<Rows, Columns>;
+  using TwoWay = TwoWayTile<Float16, Rows, Columns>;
 
   // Between writing a tile and the barrier after which it is read.
   // ptxas would otherwise start the next loads into other registers, and wait to copy them.
@@ -90,10 +90,10 @@ struct WaveProducts {
     if constexpr (!Adds) fill(sums, zeros);
     HRX_UNROLL
     for (int j = 0; j < Tiles; ++j) {
-      const Operand narrowed = to_left_operand<Float16>(left[j]);
+      const auto narrowed = to_left_operand<Float16>(left[j]);
       HRX_UNROLL
       for (int i = j; i < Tiles; ++i) {
-        multiply_add<Float16>(sums[i], narrowed, right.right_operand(i * kTileSize, column_of(j)));
+        multiply_add(sums[i], narrowed, right.right_operand(i * kTileSize, column_of(j)));
       }
     }
     schedule_boundary();
@@ -119,10 +119,9 @@ struct WaveProducts {
     auto right = read_ahead<Steps, Tiles, kReadAhead>(right_of);
     HRX_UNROLL
     for (int step = 0; step < Steps; ++step) {
-      const Operand narrowed = to_left_operand<Float16>(left[step]);
+      const auto narrowed = to_left_operand<Float16>(left[step]);
       HRX_UNROLL
-      for (int tile = 0; tile < Tiles; ++tile)
-        multiply_add<Float16>(sums_of(tile), narrowed, right.take(step, tile));
+      for (int tile = 0; tile < Tiles; ++tile) multiply_add(sums_of(tile), narrowed, right.take(step, tile));
     }
     HRX_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) settle(sums_of(tile).value);

@@ -12,9 +12,10 @@ namespace hrx {
 // The sign of a zero product moves a WMMA sum, so a weight of 0 does not hide a finite value.
 constexpr bool kZeroProductsMoveSums = true;
 
+constexpr int kOperandWords = 8;
+template <class Element>
 struct Operand {
-  static constexpr int kWords = 8;
-  u32 word[kWords];
+  u32 word[kOperandWords];
 };
 
 HRX_DEVICE int accumulator_row(u32 lane, int) { return lane % 2 * 8 + lane % 16 / 2; }
@@ -24,7 +25,8 @@ HRX_DEVICE int lane_of_row(u32 row) { return row % 8 * 2 + row % 16 / 8; }
 HRX_DEVICE int column_slot(u32 lane) { return lane; }
 
 // From the two chunks of this lane's row.
-HRX_DEVICE Operand load_operand(const Chunk* first, int stride_chunks) {
+template <class T>
+HRX_DEVICE Operand<T> load_operand(const Chunk* first, int stride_chunks) {
   const Chunk low = load_whole(first[0]);
   const Chunk high = load_whole(first[stride_chunks]);
   return {{low.word[0], low.word[1], low.word[2], low.word[3], high.word[0], high.word[1], high.word[2],
@@ -33,9 +35,9 @@ HRX_DEVICE Operand load_operand(const Chunk* first, int stride_chunks) {
 
 // Narrows a result into the left operand of the next product.
 template <class T, bool Truncates = false>
-HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
+HRX_DEVICE Operand<T> to_left_operand(const Accumulator& tile) {
   const bool upper = half_wave(lane_index());
-  Operand operand;
+  Operand<T> operand;
   HRX_UNROLL
   for (int i = 0; i < 4; ++i) {
     const u32 own = (Truncates ? truncate_pair<T> : pack_pair<T>)(tile.value[2 * i], tile.value[2 * i + 1]);

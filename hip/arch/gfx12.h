@@ -11,9 +11,10 @@ namespace hrx {
 
 constexpr bool kZeroProductsMoveSums = false;
 
+constexpr int kOperandWords = 4;
+template <class Element>
 struct Operand {
-  static constexpr int kWords = 4;
-  u32 word[kWords];
+  u32 word[kOperandWords];
 };
 
 HRX_DEVICE int accumulator_row(u32 lane, int) { return lane % 16; }
@@ -23,15 +24,16 @@ HRX_DEVICE int lane_of_row(u32 row) { return row % 16; }
 HRX_DEVICE int column_slot(u32 lane) { return lane + lane / 8; }
 
 // From the two chunks of this lane's row.
-HRX_DEVICE Operand load_operand(const Chunk* first, int stride_chunks) {
+template <class T>
+HRX_DEVICE Operand<T> load_operand(const Chunk* first, int stride_chunks) {
   const Chunk own = load_whole(first[half_wave(lane_index()) * stride_chunks]);
   return {{own.word[0], own.word[1], own.word[2], own.word[3]}};
 }
 
 // Narrows a result into the left operand of the next product. Each lane already holds its half of the row.
 template <class T, bool Truncates = false>
-HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
-  Operand operand;
+HRX_DEVICE Operand<T> to_left_operand(const Accumulator& tile) {
+  Operand<T> operand;
   HRX_UNROLL
   for (int i = 0; i < 4; ++i)
     operand.word[i] = (Truncates ? truncate_pair<T> : pack_pair<T>)(tile.value[2 * i], tile.value[2 * i + 1]);

@@ -11,17 +11,17 @@ constexpr int kPanelColumns = 64;
 
 // Row-major panels of 64 columns side by side, each with the 128-byte swizzle of wgmma and the copy engine.
 // `Panel` says which way operands are read from it for mma.sync.
-template <int Rows, int Columns, template <int, int> class Panel = RowTile>
+template <class Element, int Rows, int Columns, template <class, int, int> class Panel = RowTile>
 struct alignas(1024) PanelTile {
   static constexpr int kPanels = Columns / kPanelColumns;
   static constexpr u32 kRowBytes = 128, kPanelBytes = Rows * kRowBytes;
-  Panel<Rows, kPanelColumns> panels[kPanels];
+  Panel<Element, Rows, kPanelColumns> panels[kPanels];
 
   HRX_DEVICE Chunk& chunk(int row, int index) {
     constexpr int kPanelChunks = kPanelColumns / kChunkSize;
     return panels[index / kPanelChunks].chunk(row, index % kPanelChunks);
   }
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
     return panels[first_column / kPanelColumns].right_operand(first_row, first_column % kPanelColumns);
   }
 

@@ -8,13 +8,13 @@ namespace hrx {
 
 struct GroupProducts {
   template <int Rows, int Columns>
-  using OneWay = PanelTile<Rows, Columns>;
+  using OneWay = PanelTile<Float16, Rows, Columns>;
 
   template <int Rows, int Columns>
   struct TwoWay {
     union {
-      PanelTile<Rows, Columns> by_row;
-      PanelTile<Rows, Columns, ColumnTile> by_column;
+      PanelTile<Float16, Rows, Columns> by_row;
+      PanelTile<Float16, Rows, Columns, ColumnTile> by_column;
     };
     HRX_DEVICE void store_by_row(int row, int index, const Chunk (&pair)[2]) {
       by_row.chunk(row, index) = pair[0];
@@ -35,7 +35,7 @@ struct GroupProducts {
   static HRX_DEVICE void multiply_twice(Accumulator (&first_sums)[2], Accumulator (&second_sums)[2],
                                         const Accumulator&, const Accumulator (&left)[Steps],
                                         const Tile& first, const Tile& second, float (&peak)[kRowSlots]) {
-    Operand narrowed[Steps];
+    Operand<Float16> narrowed[Steps];
     open_batch(left, narrowed);
     HRX_UNROLL
     for (int step = 0; step < Steps; ++step) {
@@ -52,7 +52,7 @@ struct GroupProducts {
   static HRX_DEVICE void multiply_lower(Accumulator (&sums)[Tiles], const Accumulator&,
                                         const Accumulator (&left)[Tiles], const Tile& right,
                                         const ColumnOf& column_of) {
-    Operand narrowed[Tiles];
+    Operand<Float16> narrowed[Tiles];
     open_batch(left, narrowed);
     HRX_UNROLL
     for (int j = 0; j < Tiles; ++j) {
@@ -66,13 +66,12 @@ struct GroupProducts {
   template <int Steps, class Tile>
   static HRX_DEVICE void multiply_columns(Accumulator (&sums)[8], const Accumulator (&left)[Steps],
                                           const Tile& right) {
-    Operand narrowed[Steps];
+    Operand<Float16> narrowed[Steps];
     hold(sums);
     open_batch(left, narrowed);
     HRX_UNROLL
     for (int step = 0; step < Steps; ++step) {
-      wgmma<DType::float16, 128, true, true>(sums, narrowed[step],
-                                             part_of(right.by_column, step * kTileSize, 0));
+      wgmma<Float16, 128, true, true>(sums, narrowed[step], part_of(right.by_column, step * kTileSize, 0));
     }
     commit_products();
   }
@@ -90,7 +89,8 @@ struct GroupProducts {
 
   // From the float16 pairs, in half the instructions. Even words are a lane's first row, odd ones its second.
   template <int Steps>
-  static HRX_DEVICE void find_narrowed_peaks(const Operand (&narrowed)[Steps], float (&peak)[kRowSlots]) {
+  static HRX_DEVICE void find_narrowed_peaks(const Operand<Float16> (&narrowed)[Steps],
+                                             float (&peak)[kRowSlots]) {
     constexpr u32 kLeastPair = 0x00010001;  // covers what narrowing takes to zero
     u32 pairs[kRowSlots] = {kLeastPair, kLeastPair};
     HRX_UNROLL
@@ -106,7 +106,7 @@ struct GroupProducts {
   }
 
   template <int Steps>
-  static HRX_DEVICE void open_batch(const Accumulator (&left)[Steps], Operand (&narrowed)[Steps]) {
+  static HRX_DEVICE void open_batch(const Accumulator (&left)[Steps], Operand<Float16> (&narrowed)[Steps]) {
     HRX_UNROLL
     for (int step = 0; step < Steps; ++step) {
       narrowed[step] = to_left_operand<Float16>(left[step]);
@@ -134,14 +134,15 @@ struct GroupProducts {
       : HRX_TILE(use, sums[0]), HRX_TILE(use, sums[1])                                                       \
       : HRX_FACTORS)
 
-  static HRX_DEVICE void multiply_16(Accumulator& sums, bool adds, const Operand& left, u32 right) {
+  static HRX_DEVICE void multiply_16(Accumulator& sums, bool adds, const Operand<Float16>& left, u32 right) {
     if (adds) {
       HRX_WGMMA_16("+f", 1);
     } else {
       HRX_WGMMA_16("=f", 0);
     }
   }
-  static HRX_DEVICE void multiply_32(Accumulator (&sums)[2], bool adds, const Operand& left, u32 right) {
+  static HRX_DEVICE void multiply_32(Accumulator (&sums)[2], bool adds, const Operand<Float16>& left,
+                                     u32 right) {
     if (adds) {
       HRX_WGMMA_32("+f", 1);
     } else {

@@ -47,15 +47,15 @@ HRX_DEVICE u64 descriptor(u32 low_word) {
                " {" HRX_NAMES_##columns "}, " rest ";"                               \
                : HRX_TILES_##columns                                                 \
                : __VA_ARGS__)
-#define HRX_WGMMA(...)                    \
-  if constexpr (Type == DType::float16) { \
-    HRX_WGMMA_OF("f16", __VA_ARGS__);     \
-  } else {                                \
-    HRX_WGMMA_OF("bf16", __VA_ARGS__);    \
+#define HRX_WGMMA(...)                              \
+  if constexpr (Element::dtype == DType::float16) { \
+    HRX_WGMMA_OF("f16", __VA_ARGS__);               \
+  } else {                                          \
+    HRX_WGMMA_OF("bf16", __VA_ARGS__);              \
   }
 
 // c = a * b^T, or c += with `Adds`, for 64 rows and a depth of 16. `a` and `b` describe shared memory.
-template <DType Type, int Columns, bool Adds>
+template <class Element, int Columns, bool Adds>
 HRX_DEVICE void wgmma(Accumulator* c, u32 a, u32 b) {
   if constexpr (Columns == 64) {
     HRX_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{Adds}))
@@ -68,8 +68,8 @@ HRX_DEVICE void wgmma(Accumulator* c, u32 a, u32 b) {
 }
 
 // The same with `a` in registers. With `Transposed`, c += a * b.
-template <DType Type, int Columns, bool Adds, bool Transposed = false>
-HRX_DEVICE void wgmma(Accumulator* c, const Operand& a, u32 b) {
+template <class Element, int Columns, bool Adds, bool Transposed = false>
+HRX_DEVICE void wgmma(Accumulator* c, const Operand<Element>& a, u32 b) {
 #define HRX_INPUTS                                                                                    \
   "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(descriptor(b)), "n"(int{Adds}), \
       "n"(int{Transposed})

@@ -11,8 +11,10 @@ constexpr int kRowSlots = 2;
 constexpr bool kZeroProductsMoveSums = false;
 constexpr bool kTruncatingIsCheaper = false;
 
+constexpr int kOperandWords = 4;
+template <class Element>
 struct Operand {
-  u32 word[4];
+  u32 word[kOperandWords];
 };
 
 HRX_DEVICE constexpr int row_slot(int element) { return element / 2 % 2; }
@@ -56,22 +58,22 @@ HRX_DEVICE u32 pack_pair_to_even(float first, float second) {
 
 // Narrows a result into the left operand of the next product.
 template <class T, bool Truncates = false>
-HRX_DEVICE Operand to_left_operand(const Accumulator& tile) {
+HRX_DEVICE Operand<T> to_left_operand(const Accumulator& tile) {
   static_assert(!Truncates);
-  Operand operand;
+  Operand<T> operand;
   HRX_UNROLL
   for (int i = 0; i < 4; ++i) operand.word[i] = pack_pair<T>(tile.value[2 * i], tile.value[2 * i + 1]);
   return operand;
 }
 
-template <class T, bool Hiding = false>
-HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b) {
+template <bool Hiding = false, class T>
+HRX_DEVICE void multiply_add(Accumulator& c, const Operand<T>& a, const Operand<T>& b) {
   mma_16x8x16<T::dtype>(c.value, a.word, b.word);
   mma_16x8x16<T::dtype>(c.value + 4, a.word, b.word + 2);
 }
 
 // Row-major, with each row's chunks permuted by the row number so that ldmatrix meets no bank conflict.
-template <int Rows, int Columns>
+template <class Element, int Rows, int Columns>
 struct alignas(128) SwizzledTile {
   static constexpr int kRows = Rows;
   static constexpr int kChunks = Columns / kChunkSize;
@@ -82,10 +84,10 @@ struct alignas(128) SwizzledTile {
 
   // `row` (0 to 15) and `half` (0 or 1) say which chunk of the 16x16 tile this lane points to.
   template <bool Transposed>
-  HRX_DEVICE Operand load(int first_row, int first_column, u32 row, u32 half) const {
+  HRX_DEVICE Operand<Element> load(int first_row, int first_column, u32 row, u32 half) const {
     const u32 lane_bytes = (row * kChunks + (half ^ row % 8)) * kChunkBytes;
     const u32 column_bytes = first_column * 2;
-    Operand operand;
+    Operand<Element> operand;
     load_matrices<Transposed>(operand.word,
                               shared_address(chunks) + (lane_bytes ^ column_bytes % 128) +
                                   (first_row * kChunks * kChunkBytes + column_bytes / 128 * 128));
@@ -93,35 +95,35 @@ struct alignas(128) SwizzledTile {
   }
 };
 
-template <int Rows, int Columns>
-struct RowTile : SwizzledTile<Rows, Columns> {
-  HRX_DEVICE Operand left_operand(int first_row, int first_column) const {
+template <class Element, int Rows, int Columns>
+struct RowTile : SwizzledTile<Element, Rows, Columns> {
+  HRX_DEVICE Operand<Element> left_operand(int first_row, int first_column) const {
     const u32 lane = lane_index();
     return this->template load<false>(first_row, first_column, lane % 16, lane / 16);
   }
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
     const u32 lane = lane_index();
     return this->template load<false>(first_row, first_column, lane % 8 + lane / 16 * 8, lane / 8 % 2);
   }
 };
 
-template <int Rows, int Columns>
-struct ColumnTile : SwizzledTile<Rows, Columns> {
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+template <class Element, int Rows, int Columns>
+struct ColumnTile : SwizzledTile<Element, Rows, Columns> {
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
     const u32 lane = lane_index();
     return this->template load<true>(first_row, first_column, lane % 16, lane / 16);
   }
 };
 
-template <int Rows, int Columns>
-using BlockColumnTile = ColumnTile<Rows, Columns>;
+template <class Element, int Rows, int Columns>
+using BlockColumnTile = ColumnTile<Element, Rows, Columns>;
 
 // Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V).
-template <int Rows, int Columns, int Transposed>
-struct DualTile : RowTile<Rows, Columns> {
-  HRX_DEVICE const RowTile<Rows, Columns>& by_row() const { return *this; }
-  HRX_DEVICE const ColumnTile<Rows, Columns>& columns() const {
-    return reinterpret_cast<const ColumnTile<Rows, Columns>&>(*this);
+template <class Element, int Rows, int Columns, int Transposed>
+struct DualTile : RowTile<Element, Rows, Columns> {
+  HRX_DEVICE const RowTile<Element, Rows, Columns>& by_row() const { return *this; }
+  HRX_DEVICE const ColumnTile<Element, Rows, Columns>& columns() const {
+    return reinterpret_cast<const ColumnTile<Element, Rows, Columns>&>(*this);
   }
 };
 

@@ -7,20 +7,20 @@ namespace hrx {
 
 // With `Hiding`, finite entries of `b` that meet +0 in `a` cannot move a bit of the sum. On gfx11 the
 // positive and the negative entries then go in separately, so each zero product has a fixed sign.
-template <class T, bool Hiding = false>
-HRX_DEVICE void multiply_add(Accumulator& c, const Operand& a, const Operand& b) {
+template <bool Hiding = false, class T>
+HRX_DEVICE void multiply_add(Accumulator& c, const Operand<T>& a, const Operand<T>& b) {
   if constexpr (!Hiding || !kZeroProductsMoveSums) return wmma<T::dtype>(b.word, a.word, c.value);
-  Operand part;
+  Operand<T> part;
   HRX_UNROLL
-  for (int i = 0; i < Operand::kWords; ++i) part.word[i] = packed_max<short>(b.word[i], 0);
+  for (int i = 0; i < kOperandWords; ++i) part.word[i] = packed_max<short>(b.word[i], 0);
   wmma<T::dtype>(part.word, a.word, c.value);
   HRX_UNROLL
-  for (int i = 0; i < Operand::kWords; ++i) part.word[i] = packed_max<u16>(b.word[i], 0x80008000);
+  for (int i = 0; i < kOperandWords; ++i) part.word[i] = packed_max<u16>(b.word[i], 0x80008000);
   wmma<T::dtype>(part.word, a.word, c.value);
 }
 
 // Chunk-major, so that a half-wave reads 256 adjacent bytes. The spare chunk spreads writes over the banks.
-template <int Rows, int Columns>
+template <class Element, int Rows, int Columns>
 struct RowTile {
   static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 1;
   Chunk chunks[Columns / kChunkSize][Rows + 1];
@@ -33,17 +33,17 @@ struct RowTile {
     store_whole(chunk(row, index), rows[0]);
   }
 
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
-    return load_operand(&chunks[first_column / kChunkSize][first_row + lane_index() % 16], Rows + 1);
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
+    return load_operand<Element>(&chunks[first_column / kChunkSize][first_row + lane_index() % 16], Rows + 1);
   }
-  HRX_DEVICE Operand left_operand(int first_row, int first_column) const {
+  HRX_DEVICE Operand<Element> left_operand(int first_row, int first_column) const {
     return right_operand(first_row, first_column);
   }
 };
 
 // Held transposed: a chunk is 8 rows of one column. Spare chunks spread writes over the banks: 16 columns
 // take `Slots`, and `Spare` follow each 8 rows.
-template <int Rows, int Columns, int Slots = 18, int Spare = 0>
+template <class Element, int Rows, int Columns, int Slots = 18, int Spare = 0>
 struct ColumnTile {
   static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 2;
   static constexpr int kBandChunks = Columns / 16 * Slots + Spare;
@@ -70,15 +70,15 @@ struct ColumnTile {
     });
   }
 
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
-    return load_operand(
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
+    return load_operand<Element>(
         &chunks[first_row / kChunkSize][first_column / 16 * Slots + column_slot(lane_index() % 16)],
         kBandChunks);
   }
 };
 
-template <int Rows, int Columns>
-using BlockColumnTile = ColumnTile<Rows, Columns, Columns == 64 ? 18 : 17, 1>;
+template <class Element, int Rows, int Columns>
+using BlockColumnTile = ColumnTile<Element, Rows, Columns, Columns == 64 ? 18 : 17, 1>;
 
 // There is no asynchronous copy to LDS.
 constexpr bool kCopiesWaitInRegisters = true;
@@ -152,17 +152,17 @@ struct LateCopy {
 
 // Rows that serve as both kinds of operand (MLA's K, whose first `Transposed` columns are V). They are read
 // from memory once and held in LDS twice.
-template <int Rows, int Columns, int Transposed>
+template <class Element, int Rows, int Columns, int Transposed>
 struct DualTile {
   static constexpr int kRows = Rows, kChunks = Columns / kChunkSize, kRowsTogether = 2;
-  RowTile<Rows, Columns> rows;
-  ColumnTile<Rows, Transposed> transposed;
+  RowTile<Element, Rows, Columns> rows;
+  ColumnTile<Element, Rows, Transposed> transposed;
 
-  HRX_DEVICE Operand right_operand(int first_row, int first_column) const {
+  HRX_DEVICE Operand<Element> right_operand(int first_row, int first_column) const {
     return rows.right_operand(first_row, first_column);
   }
-  HRX_DEVICE const RowTile<Rows, Columns>& by_row() const { return rows; }
-  HRX_DEVICE const ColumnTile<Rows, Transposed>& columns() const { return transposed; }
+  HRX_DEVICE const RowTile<Element, Rows, Columns>& by_row() const { return rows; }
+  HRX_DEVICE const ColumnTile<Element, Rows, Transposed>& columns() const { return transposed; }
 
   HRX_DEVICE void store(int pair, int chunk, const Chunk (&pair_rows)[2]) {
     store_whole(rows.chunk(2 * pair, chunk), pair_rows[0]);

@@ -18,7 +18,7 @@ class ReadAhead {
     }
   }
 
-  HRX_DEVICE Operand take(int outer, int inner) {
+  HRX_DEVICE auto take(int outer, int inner) {
     if constexpr (Ahead == 0) {
       return load_(outer, inner);
     } else {
@@ -35,7 +35,7 @@ class ReadAhead {
   }
 
   Load load_;
-  Operand ring_[Ahead + 1];
+  decltype(load_(0, 0)) ring_[Ahead + 1];
 };
 
 template <int Outer, int Inner, int Ahead, class Load>

@@ -6,10 +6,10 @@
 namespace hrx {
 
 // Each store takes chunk `index` of the even row `row` and of the row after it.
-template <int Rows, int Columns>
+template <class Element, int Rows, int Columns>
 struct TwoWayTile {
-  RowTile<Rows, Columns> by_row;
-  ColumnTile<Rows, Columns> by_column;
+  RowTile<Element, Rows, Columns> by_row;
+  ColumnTile<Element, Rows, Columns> by_column;
 
   HRX_DEVICE void store_by_row(int row, int index, const Chunk (&pair)[2]) {
     store_whole(by_row.chunk(row, index), pair[0]);
@@ -17,7 +17,7 @@ struct TwoWayTile {
   }
 
   HRX_DEVICE void store_by_column(int row, int index, const Chunk (&pair)[2]) {
-    if constexpr (ColumnTile<Rows, Columns>::kRowsTogether == 2) {
+    if constexpr (ColumnTile<Element, Rows, Columns>::kRowsTogether == 2) {
       by_column.store(row / 2, index, pair);
     } else {
       store_whole(by_column.chunk(row, index), pair[0]);

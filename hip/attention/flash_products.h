@@ -16,10 +16,10 @@ HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& 
         [&](int row, int) HRX_INLINE_LAMBDA { return left(row, step); });
     HRX_UNROLL
     for (int column = 0; column < ColumnTiles; ++column) {
-      const Operand operand = right.take(step, column);
+      const Operand<Element> operand = right.take(step, column);
       HRX_UNROLL
       for (int row = 0; row < RowTiles; ++row) {
-        multiply_add<Element, Hiding>(sums[row][column], lefts(row, 0), operand);
+        multiply_add<Hiding>(sums[row][column], lefts(row, 0), operand);
         settle(sums[row][column].value);
       }
     }

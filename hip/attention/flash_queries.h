@@ -8,8 +8,9 @@ namespace hrx::attention {
 
 template <class Shape>
 class Queries {
-  using Tile = RowTile<Shape::kRows, Shape::kKeyColumns>;
-  using Held = OperandTile<typename Shape::Element, Shape::kRowTiles, Shape::kDepthTiles>;
+  using Element = typename Shape::Element;
+  using Tile = RowTile<Element, Shape::kRows, Shape::kKeyColumns>;
+  using Held = OperandTile<Element, Shape::kRowTiles, Shape::kDepthTiles>;
 
  public:
   // LDS that is free again once the constructor returns, and LDS that is not.
@@ -33,7 +34,7 @@ class Queries {
     }
   }
 
-  HRX_DEVICE Operand operator()(int row_tile, int step) const {
+  HRX_DEVICE Operand<Element> operator()(int row_tile, int step) const {
     if constexpr (Shape::kQueryInRegisters) {
       return held_.value(row_tile, step);
     } else {
@@ -42,7 +43,7 @@ class Queries {
   }
 
  private:
-  static HRX_DEVICE Operand read(const Tile& tile, int row_tile, int step) {
+  static HRX_DEVICE Operand<Element> read(const Tile& tile, int row_tile, int step) {
     return tile.left_operand(Shape::first_row() + row_tile * kTileSize,
                              Shape::first_depth() + step * kTileSize);
   }
@@ -85,7 +86,7 @@ class Queries {
       HRX_UNROLL
       for (int i = 0; i < kRuns; ++i) {
         tile.chunk(row, first_chunk + i * kLanes) =
-            narrow(scaled(runs[i], power_of_two(-exponent)), Shape::Element::dtype);
+            narrow(scaled(runs[i], power_of_two(-exponent)), Element::dtype);
       }
       if (first_chunk == 0) row_scales[row] = power_of_two(exponent);
     }

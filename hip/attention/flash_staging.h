@@ -10,9 +10,10 @@ namespace hrx::attention {
 
 template <class Shape, bool ValuesInKeys = Shape::kValuesInKeys>
 struct KeyValueTiles {
-  RowTile<Shape::kKeys, Shape::kKeyColumns> k;
-  Either<Shape::kQuantized, BlockColumnTile<Shape::kKeys, Shape::kValueColumns>,
-         ColumnTile<Shape::kKeys, Shape::kValueColumns>>
+  using Element = typename Shape::Element;
+  RowTile<Element, Shape::kKeys, Shape::kKeyColumns> k;
+  Either<Shape::kQuantized, BlockColumnTile<Element, Shape::kKeys, Shape::kValueColumns>,
+         ColumnTile<Element, Shape::kKeys, Shape::kValueColumns>>
       v;
 
   HRX_DEVICE const auto& values() const { return v; }
@@ -20,7 +21,7 @@ struct KeyValueTiles {
 
 template <class Shape>
 struct KeyValueTiles<Shape, true> {
-  DualTile<Shape::kKeys, Shape::kKeyColumns, Shape::kValueColumns> k;
+  DualTile<typename Shape::Element, Shape::kKeys, Shape::kKeyColumns, Shape::kValueColumns> k;
 
   HRX_DEVICE const auto& values() const { return k.columns(); }
 };
@@ -52,7 +53,7 @@ class PlainCopy {
   static HRX_DEVICE int live_chunks(u32 channels) { return greater<int>(channels / kChunkSize, 1); }
 
   TileCopy<decltype(Tiles::k), Shape::kThreads> k_;
-  TileCopy<ColumnTile<Shape::kKeys, Shape::kValueColumns>, Shape::kThreads> v_;
+  TileCopy<ColumnTile<typename Shape::Element, Shape::kKeys, Shape::kValueColumns>, Shape::kThreads> v_;
 };
 
 template <class Shape>

@@ -126,7 +126,7 @@ struct FloatTile {
 // RowTiles x ColumnTiles left operands of 16 x 16.
 template <class Element, int RowTiles, int ColumnTiles>
 struct OperandTile {
-  Operand part[RowTiles][ColumnTiles];
+  Operand<Element> part[RowTiles][ColumnTiles];
 
   template <class Function>
   static HRX_DEVICE OperandTile of(const Function& operand) {
@@ -137,7 +137,7 @@ struct OperandTile {
     }
     return tile;
   }
-  HRX_DEVICE const Operand& operator()(int row_tile, int column_tile) const {
+  HRX_DEVICE const Operand<Element>& operator()(int row_tile, int column_tile) const {
     return part[row_tile][column_tile];
   }
 };

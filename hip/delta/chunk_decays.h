@@ -18,7 +18,7 @@ class DecayedRows {
   static_assert(kTokens == 4);
 
  public:
-  using Directions = RowTile<kChunkTokens, KeyDim>;
+  using Directions = RowTile<Float16, kChunkTokens, KeyDim>;
   using Dots = FloatTile<kChunkTokens, kChunkTokens>;
   using Totals = FloatTile<kChunkTokens / kTokens, KeyDim>;
 
@@ -131,8 +131,8 @@ class DecayedRows {
     Accumulator sums = {};
     HRX_UNROLL
     for (int channel = 0; channel < KeyDim; channel += kTileSize) {
-      multiply_add<Float16>(sums, directions[side].left_operand(first_i, channel),
-                            directions[1].right_operand(first_j, channel));
+      multiply_add(sums, directions[side].left_operand(first_i, channel),
+                   directions[1].right_operand(first_j, channel));
       if (channel % (2 * kTileSize)) schedule_boundary();
     }
     HRX_UNROLL

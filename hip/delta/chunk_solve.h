@@ -36,7 +36,7 @@ class ChunkSolve {
   // Matrices are kept as [j][i]: lane i reads and writes without bank conflicts, and a column is adjacent.
   struct Shared {
     union {
-      RowTile<kChunkTokens, kKeyDim> directions[3];
+      RowTile<Float16, kChunkTokens, kKeyDim> directions[3];
       alignas(kChunkBytes) float coupling[kWaves][kChunkTokens][kChunkTokens];
     };
     FloatTile<kChunkTokens, kChunkTokens> dots[2];
@@ -153,8 +153,8 @@ class ChunkSolve {
     if (first_j > first_i) return;
     Accumulator dots[2] = {};
     const auto add = [&](Accumulator& sums, Side left, Side right, int channel) HRX_INLINE_LAMBDA {
-      multiply_add<Float16>(sums, shared.directions[left].left_operand(first_i, channel),
-                            shared.directions[right].right_operand(first_j, channel));
+      multiply_add(sums, shared.directions[left].left_operand(first_i, channel),
+                   shared.directions[right].right_operand(first_j, channel));
     };
     HRX_NO_UNROLL
     for (int channel = 0; two_terms && channel < kKeyDim; channel += kTileSize) {

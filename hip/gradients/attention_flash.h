@@ -15,8 +15,8 @@ class FlashBackward {
   using Scores = typename Shape::Scores;
   using Sums = FloatTile<Shape::kRowTiles, Side::kSumTiles>;
   using Held = OperandTile<Element, Shape::kRowTiles, Shape::kDepthTiles>;
-  using HeldTile = RowTile<Shape::kRows, Shape::kHeadDim>;
-  using PassingTile = DualTile<Shape::kSteps, Shape::kHeadDim, Shape::kHeadDim>;
+  using HeldTile = RowTile<Element, Shape::kRows, Shape::kHeadDim>;
+  using PassingTile = DualTile<Element, Shape::kSteps, Shape::kHeadDim, Shape::kHeadDim>;
   static constexpr int kStages = Config::stages, kAhead = Config::operands_ahead;
   static_assert(kStages > 1 || kCopiesWaitInRegisters);
 
@@ -153,7 +153,7 @@ class FlashBackward {
   }
 
   static HRX_DEVICE void add_dots(Scores& sums, const Held& held,
-                                  const RowTile<Shape::kSteps, Shape::kHeadDim>& tile) {
+                                  const RowTile<Element, Shape::kSteps, Shape::kHeadDim>& tile) {
     auto rows = read_ahead<Shape::kDepthTiles, Shape::kKeyTiles, kAhead>(
         [&](int step, int row_tile) HRX_INLINE_LAMBDA {
           return tile.right_operand(row_tile * kTileSize, Shape::first_depth() + step * kTileSize);
@@ -162,7 +162,7 @@ class FlashBackward {
   }
 
   static HRX_DEVICE void add_weighted(Sums& sums, const Scores& weights,
-                                      const ColumnTile<Shape::kSteps, Shape::kHeadDim>& tile) {
+                                      const ColumnTile<Element, Shape::kSteps, Shape::kHeadDim>& tile) {
     auto columns =
         read_ahead<Shape::kKeyTiles, Side::kSumTiles, kAhead>([&](int step, int column) HRX_INLINE_LAMBDA {
           return tile.right_operand(step * kTileSize, Side::first_channel() + column * kTileSize);

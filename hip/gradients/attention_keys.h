@@ -26,7 +26,7 @@ class KeySide {
   static HRX_DEVICE int first_channel() { return Shape::first_depth(); }
 
   static constexpr bool kSumsSlopeTile = true;
-  using SlopeTile = DualTile<Shape::kSteps, Shape::kHeadDim, Shape::kHeadDim>;
+  using SlopeTile = DualTile<typename Shape::Element, Shape::kSteps, Shape::kHeadDim, Shape::kHeadDim>;
   struct Tile {
     int first_row;
     bool live;

@@ -19,7 +19,7 @@ class QuerySide {
   static HRX_DEVICE int first_channel() { return Shape::team_member() * kSumTiles * kTileSize; }
 
   static constexpr bool kSumsSlopeTile = false;
-  using SlopeTile = RowTile<Shape::kSteps, Shape::kHeadDim>;
+  using SlopeTile = RowTile<typename Shape::Element, Shape::kSteps, Shape::kHeadDim>;
   using Tile = KeyTile;
   using Lasting = KeyScan;
   struct Staged {};

@@ -16,15 +16,15 @@ class Sweeper {
   static constexpr int kBoundBits = 12;
   static_assert(kColumns == kThreads / kWaveSize * kTileSize && (kStages > 1 || kCopiesWaitInRegisters));
   using Tokens = attention::FloatTile<1, kTokenTiles>;
-  using Triangles =
-      Either<kGoesBack, ColumnTile<kChunkTokens, 2 * kChunkTokens>, RowTile<kChunkTokens, 2 * kChunkTokens>>;
+  using Triangles = Either<kGoesBack, ColumnTile<Float16, kChunkTokens, 2 * kChunkTokens>,
+                           RowTile<Float16, kChunkTokens, 2 * kChunkTokens>>;
 
  public:
   struct Stage {
-    DualTile<kChunkTokens, kWidth, kWidth> keys;
-    ColumnTile<kChunkTokens, kWidth> queries;
+    DualTile<Float16, kChunkTokens, kWidth, kWidth> keys;
+    ColumnTile<Float16, kChunkTokens, kWidth> queries;
     Triangles triangles;
-    RowTile<kChunkTokens, 2 * kColumns> values;  // float32
+    RowTile<void, kChunkTokens, 2 * kColumns> values;  // float32, so never an operand
     ScanFactors factors;
   };
   struct Shared {
@@ -183,7 +183,8 @@ class Sweeper {
     return tokens;
   }
 
-  HRX_DEVICE void write_along(const ColumnTile<kChunkTokens, kWidth>& directions, const Tokens& writes) {
+  HRX_DEVICE void write_along(const ColumnTile<Float16, kChunkTokens, kWidth>& directions,
+                              const Tokens& writes) {
     multiply(state_, writes, [&](int step, int tile) HRX_INLINE_LAMBDA {
       return directions.right_operand(step * kTileSize, tile * kTileSize);
     });

@@ -24,7 +24,7 @@ class Solve {
   // Matrices are kept as [j][i], for lane i.
   struct Shared {
     union {
-      RowTile<kChunkTokens, kWidth> directions[kSides];
+      RowTile<Float16, kChunkTokens, kWidth> directions[kSides];
       alignas(kChunkBytes) float coupling[kChunkTokens][kChunkTokens];  // beta B
     };
     FloatTile<kChunkTokens, kChunkTokens> dots[kSides];

@@ -17,7 +17,7 @@ class TokenGradients {
   // A token's three rows of values, each named for the gradient that it takes from S or G.
   enum Term { kOfQuery, kOfReader, kOfWriter, kTerms };  // o, du and r
   using Sums = attention::FloatTile<kTokenTiles, 1>;
-  using Slab = ColumnTile<kChunkTokens, kWidth>;
+  using Slab = ColumnTile<Float16, kChunkTokens, kWidth>;
   using Stage = Slab[2];  // some value channels of S and G, or Q and K
 
  public:
@@ -27,12 +27,12 @@ class TokenGradients {
   struct Shared {
     union {
       struct {
-        RowTile<kChunkTokens, kWidth> values[kTerms];
+        RowTile<Float16, kChunkTokens, kWidth> values[kTerms];
         Stage stages[kStages];
       } loop;
       FloatTile<kChunkTokens, kWidth> results[kSides];
     };
-    RowTile<kChunkTokens, 4 * kChunkTokens> pairs;  // M, N, M^T and N^T
+    RowTile<Float16, kChunkTokens, 4 * kChunkTokens> pairs;  // M, N, M^T and N^T
     alignas(
         kChunkBytes) float factors[kTerms][kChunkTokens];  // take `values` to c o, -a beta du and a beta r
     float log2_decays[kChunkTokens];
@@ -186,8 +186,8 @@ class TokenGradients {
     Accumulator dots = {};
     HRX_UNROLL
     for (int channel = 0; channel < kWidth; channel += kTileSize) {
-      multiply_add<Float16>(dots, shared.loop.values[term].left_operand(first_i, channel),
-                            shared.loop.values[kOfWriter].right_operand(first_j, channel));
+      multiply_add(dots, shared.loop.values[term].left_operand(first_i, channel),
+                   shared.loop.values[kOfWriter].right_operand(first_j, channel));
       if (channel % (2 * kTileSize)) schedule_boundary();
     }
     const auto entry = [&](int row, int column) HRX_INLINE_LAMBDA -> u16& {
@@ -210,18 +210,17 @@ class TokenGradients {
     const Stage& stage = shared.loop.stages[slab & (kStages - 1)];
     HRX_UNROLL
     for (int step = 0; step < kChunkTokens; step += kTileSize) {
-      const Operand states[kDirections] = {stage[kForwards].right_operand(step, first_channel()),
-                                           stage[kBackwards].right_operand(step, first_channel())};
+      const Operand<Float16> states[kDirections] = {stage[kForwards].right_operand(step, first_channel()),
+                                                    stage[kBackwards].right_operand(step, first_channel())};
       HRX_UNROLL
       for (int index = 0; index < kTerms * kTokenTiles; ++index) {
         const int term = index / kTokenTiles, tile = index % kTokenTiles;
-        multiply_add<Float16>(
-            sums[term][tile][0],
-            shared.loop.values[term].left_operand(tile * kTileSize, slab * kChunkTokens + step),
-            states[term == kOfWriter]);
+        multiply_add(sums[term][tile][0],
+                     shared.loop.values[term].left_operand(tile * kTileSize, slab * kChunkTokens + step),
+                     states[term == kOfWriter]);
         if (tile == kTokenTiles - 1) schedule_boundary();
       }
-      constexpr int kHalves = sizeof(Operand) / sizeof(u16);
+      constexpr int kHalves = 2 * kOperandWords;
       constexpr float kCopies = kHalves * kWaveSize / (kTileSize * kTileSize);  // of each element, in a wave
       float dot = 0;
       HRX_UNROLL
@@ -251,10 +250,9 @@ class TokenGradients {
       }
       Accumulator within[kTerms] = {};
       const auto add = [&](Term term, int matrix, Side side, int step) HRX_INLINE_LAMBDA {
-        multiply_add<Float16>(
-            within[term],
-            shared.pairs.left_operand(tile * kTileSize, matrix * kChunkTokens + step * kTileSize),
-            stage[side].right_operand(step * kTileSize, first_channel()));
+        multiply_add(within[term],
+                     shared.pairs.left_operand(tile * kTileSize, matrix * kChunkTokens + step * kTileSize),
+                     stage[side].right_operand(step * kTileSize, first_channel()));
       };
       HRX_UNROLL
       for (int step = 0; step < kTokenTiles; ++step) {

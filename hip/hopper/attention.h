@@ -14,8 +14,8 @@ class Attention {
   using Scores = typename Shape::Scores;
   using KeyTile = typename Shape::KeyTile;
   using QueryTile = typename Shape::QueryTile;
-  using Weights = Operand[Shape::kKeyTiles];
-  static constexpr DType kType = Shape::Element::dtype;
+  using Element = typename Shape::Element;
+  using Weights = Operand<Element>[Shape::kKeyTiles];
   static constexpr int kDepthTiles = Shape::kHeadDim / kTileSize;
 
  public:
@@ -201,9 +201,10 @@ class Attention {
     const auto multiply = [&]<bool Adds>(int step) HRX_INLINE_LAMBDA {
       const u32 right = keys + KeyTile::offset(0, step * kTileSize);
       if constexpr (Shape::kQueryInRegisters) {
-        wgmma<kType, Shape::kKeys, Adds>(scores[0], queries_[step], right);
+        wgmma<Element, Shape::kKeys, Adds>(scores[0], queries_[step], right);
       } else {
-        wgmma<kType, Shape::kKeys, Adds>(scores[0], queries + QueryTile::offset(0, step * kTileSize), right);
+        wgmma<Element, Shape::kKeys, Adds>(scores[0], queries + QueryTile::offset(0, step * kTileSize),
+                                           right);
       }
     };
     begin_products();
@@ -291,8 +292,7 @@ class Attention {
 
   static HRX_DEVICE void narrow_weights(const Scores& scores, Weights& weights) {
     HRX_UNROLL
-    for (int i = 0; i < Shape::kKeyTiles; ++i)
-      weights[i] = to_left_operand<typename Shape::Element>(scores[0][i]);
+    for (int i = 0; i < Shape::kKeyTiles; ++i) weights[i] = to_left_operand<Element>(scores[0][i]);
   }
 
   // values += weights * V
@@ -307,8 +307,8 @@ class Attention {
     for (int step = 0; step < Shape::kKeyTiles; ++step) {
       HRX_UNROLL
       for (int column = 0; column < Shape::kSquadChannels; column += kColumns) {
-        wgmma<kType, kColumns, true, true>(softmax.values[0] + column / kTileSize, weights[step],
-                                           values + KeyTile::offset(step * kTileSize, column));
+        wgmma<Element, kColumns, true, true>(softmax.values[0] + column / kTileSize, weights[step],
+                                             values + KeyTile::offset(step * kTileSize, column));
       }
     }
     commit_products();
@@ -327,7 +327,7 @@ class Attention {
   typename Queue<Shape::kQuerySlots>::Cursor query_cursor_;
   typename Queue<Shape::kKeySlots>::Cursor key_cursor_;
   u32 query_slot_, relay_lap_ = 0;
-  Operand queries_[Shape::kQueryInRegisters ? kDepthTiles : 1];
+  Operand<Element> queries_[Shape::kQueryInRegisters ? kDepthTiles : 1];
 };
 
 }  // namespace hrx::attention::hopper

@@ -235,8 +235,8 @@ class Decode {
     await_oldest_copy();
     HRX_UNROLL
     for (int tile = 0; tile < Shape::kKeyTiles; ++tile) {
-      stage.for_each_key_operand(tile * kTileSize, [&](int step, const Operand& keys) HRX_INLINE_LAMBDA {
-        multiply_add<Element>(scores[0][tile], queries_[step], keys);
+      stage.for_each_key_operand(tile * kTileSize, [&](int step, const auto& keys) HRX_INLINE_LAMBDA {
+        multiply_add(scores[0][tile], queries_[step], keys);
       });
     }
     __syncwarp();
@@ -246,11 +246,10 @@ class Decode {
     await_oldest_copy();
     HRX_UNROLL
     for (int tile = 0; tile < Shape::kKeyTiles; ++tile) {
-      const Operand weights = to_left_operand<Element>(scores[0][tile]);
-      stage.for_each_value_operand(tile * kTileSize,
-                                   [&](int column, const Operand& values) HRX_INLINE_LAMBDA {
-                                     multiply_add<Element>(softmax_.values[0][column], weights, values);
-                                   });
+      const auto weights = to_left_operand<Element>(scores[0][tile]);
+      stage.for_each_value_operand(tile * kTileSize, [&](int column, const auto& values) HRX_INLINE_LAMBDA {
+        multiply_add(softmax_.values[0][column], weights, values);
+      });
     }
     __syncwarp();
   }
@@ -260,7 +259,7 @@ class Decode {
   const EvenRows k_, v_;  // if `even_`
   const bool even_;
   const CachePolicy policy_;
-  Operand queries_[Shape::kChannelTiles] = {};
+  Operand<Element> queries_[Shape::kChannelTiles] = {};
   Softmax<Shape> softmax_;  // of the section at hand
   SoftmaxState joined_states_[kRowSlots] = {SoftmaxState::none(), SoftmaxState::none()};
   Values joined_values_ = {};

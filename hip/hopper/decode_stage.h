@@ -20,8 +20,8 @@ struct EvenRows {
 
 template <class Element, int Keys, int Channels>
 struct PlainStage {
-  PanelTile<Keys, Channels> k;
-  PanelTile<Keys, Channels, ColumnTile> v;
+  PanelTile<Element, Keys, Channels> k;
+  PanelTile<Element, Keys, Channels, ColumnTile> v;
 
   static HRX_DEVICE bool takes(const EvenRows&) { return true; }
 
@@ -114,7 +114,7 @@ struct alignas(kChunkBytes) Q8Stage {
     const Levels<Channels / 4> rows[2] = {{k[key], part}, {k[key + 8], part}};
     HRX_UNROLL
     for (int step = 0; step < Channels / kTileSize; ++step) {
-      Operand operand;
+      Operand<Element> operand;
       HRX_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int channel = step * 4 + i % 2 * 2;
@@ -131,7 +131,7 @@ struct alignas(kChunkBytes) Q8Stage {
         {v[key], part}, {v[key + 1], part}, {v[key + 8], part}, {v[key + 9], part}};
     HRX_UNROLL
     for (int tile = 0; tile < Channels / kTileSize; ++tile) {
-      Operand operand;
+      Operand<Element> operand;
       HRX_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int channel = tile * 2 + i / 2;

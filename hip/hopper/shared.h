@@ -41,8 +41,8 @@ struct Shape : SoftmaxShape {
   static_assert(kValueDim <= kHeadDim && kKeys <= kSquadThreads && (kKeys == 64 || !kTakesLists));
 
   using Scores = FloatTile<kRowTiles, kKeyTiles>;
-  using QueryTile = PanelTile<kRows, kHeadDim>;
-  using KeyTile = PanelTile<kKeys, kHeadDim>;
+  using QueryTile = PanelTile<Element, kRows, kHeadDim>;
+  using KeyTile = PanelTile<Element, kKeys, kHeadDim>;
 
   static HRX_DEVICE bool is_listed(const Work& work) {
     return kCluster > 1 || (kTakesLists && work.slots.list);

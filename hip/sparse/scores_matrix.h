@@ -16,15 +16,15 @@ template <class Config>
 struct MatrixScores {
   using Params = IndexerParams;
   using Element = typename Config::Element;
-  using KeyTile = RowTile<Config::pools, Config::head_dim>;
-  using HeadTile = RowTile<Config::rows, Config::head_dim>;
+  using KeyTile = RowTile<Element, Config::pools, Config::head_dim>;
+  using HeadTile = RowTile<Element, Config::rows, Config::head_dim>;
   static constexpr int kThreads = Config::threads;
   static constexpr int kWavePools = Config::pools / (kThreads / kWaveSize);
   static constexpr int kWaveTiles = kWavePools / kTileSize;
   static constexpr int kDepthSteps = Config::head_dim / kTileSize;
   static_assert(Config::rows <= kThreads && Config::pools <= kThreads && Config::queries == 16);
 
-  using Keys = Operand[kWaveTiles][kDepthSteps];
+  using Keys = Operand<Element>[kWaveTiles][kDepthSteps];
   using Sums = float[kWaveTiles][kRowSlots];
 
   struct Shared {
@@ -231,10 +231,10 @@ struct MatrixScores {
     HRX_UNROLL
     for (int step = 0; step < kDepthSteps; ++step) {
       if (step == kDepthSteps / 2 && p.q.extent[kChannel] <= Config::head_dim / 2) break;
-      const Operand heads = all_heads.take(0, step);
+      const auto heads = all_heads.take(0, step);
       HRX_UNROLL
       for (int tile = 0; tile < kWaveTiles; ++tile) {
-        multiply_add<Element>(dots[tile], keys[tile][step], heads);
+        multiply_add(dots[tile], keys[tile][step], heads);
         settle(dots[tile].value);
       }
     }

@@ -6,7 +6,7 @@
 
 using namespace hrx;
 
-constexpr bool kGfx12 = Operand::kWords == 4;
+constexpr bool kGfx12 = kOperandWords == 4;
 Chunk memory[64];
 
 using Body = void (*)(Chunk* lds, int lane);

@@ -8,9 +8,9 @@
 
 using namespace hrx;
 
-constexpr bool kGfx12 = Operand::kWords == 4;
+constexpr bool kGfx12 = kOperandWords == 4;
 using Matrix = float[16][16];
-using Tile = TwoWayTile<16, 16>;
+using Tile = TwoWayTile<Float16, 16, 16>;
 using Body = std::function<void(Tile*)>;
 
 void run_wave(const Body& body) {
@@ -48,8 +48,8 @@ void check_registers() {
   fill(a), fill(b_transposed), fill(c);
   run_wave([&](Tile*) {
     const int lane = lane_index(), own = lane % 16;
-    u32 a_words[Operand::kWords], b_words[Operand::kWords];
-    for (int word = 0; word < Operand::kWords; ++word) {
+    u32 a_words[kOperandWords], b_words[kOperandWords];
+    for (int word = 0; word < kOperandWords; ++word) {
       const int k = documented_k(lane, word);
       a_words[word] = pack_pair<Float16>(a[own][k], a[own][k + 1]);
       b_words[word] = pack_pair<Float16>(b_transposed[own][k], b_transposed[own][k + 1]);
@@ -81,8 +81,8 @@ void check_tiles() {
     barrier();
 
     Accumulator first = {}, second = {};
-    multiply_add<Float16>(first, tiles[0].by_row.left_operand(0, 0), tiles[1].by_row.right_operand(0, 0));
-    multiply_add<Float16>(second, to_left_operand<Float16>(first), tiles[1].by_column.right_operand(0, 0));
+    multiply_add(first, tiles[0].by_row.left_operand(0, 0), tiles[1].by_row.right_operand(0, 0));
+    multiply_add(second, to_left_operand<Float16>(first), tiles[1].by_column.right_operand(0, 0));
     for (int e = 0; e < Accumulator::kElements; ++e) {
       const int row = accumulator_row(lane, row_slot(e)), column = accumulator_column(lane, e);
       float expected = 0;

@@ -68,10 +68,10 @@ int main() {
 
   CHECK(!launch([](float*) {
     Accumulator c = {};
-    multiply_add<Float16>(c, {{static_cast<u32>(lane_index() % 16)}}, {});
+    multiply_add(c, Operand<Float16>{{static_cast<u32>(lane_index() % 16)}}, {});
   }));
   CHECK(stops_with("half-waves", [](float*) {
     Accumulator c = {};
-    multiply_add<Float16>(c, {{static_cast<u32>(lane_index())}}, {});
+    multiply_add(c, Operand<Float16>{{static_cast<u32>(lane_index())}}, {});
   }));
 }

@@ -7,33 +7,40 @@
 
 using namespace hrx;
 
-constexpr bool kGfx12 = Operand::kWords == 4;
+constexpr bool kGfx12 = kOperandWords == 4;
+
+template <class Left, class Right>
+constexpr bool kMultiplies =
+    requires(Accumulator c, Operand<Left> a, Operand<Right> b) { multiply_add(c, a, b); };
+static_assert(kMultiplies<Float16, Float16> && kMultiplies<BFloat16, BFloat16> &&
+              !kMultiplies<Float16, BFloat16>);
 
 struct Product {
   float a[16][16], b[16][16], c[16][16];
   bool hiding;
 };
 
-Operand operand_of(const float (&matrix)[16][16]) {
+Operand<Float16> operand_of(const float (&matrix)[16][16]) {
   const float* row = matrix[accumulator_row(lane_index(), 0)];
   if (kGfx12) row += 8 * half_wave(lane_index());
-  Operand operand;
-  for (int i = 0; i < Operand::kWords; ++i) operand.word[i] = pack_pair<Float16>(row[2 * i], row[2 * i + 1]);
+  Operand<Float16> operand;
+  for (int i = 0; i < kOperandWords; ++i) operand.word[i] = pack_pair<Float16>(row[2 * i], row[2 * i + 1]);
   return operand;
 }
 
 // c += a * b^T, through the lane layouts that ship.
+void multiply_in_wave(const void* params, void*) {
+  Product& p = **static_cast<Product* const*>(params);
+  float* row = p.c[accumulator_row(lane_index(), 0)];
+  Accumulator c;
+  for (int e = 0; e < 8; ++e) c.value[e] = row[accumulator_column(lane_index(), e)];
+  const auto a = operand_of(p.a), b = operand_of(p.b);
+  p.hiding ? multiply_add<true>(c, a, b) : multiply_add(c, a, b);
+  for (int e = 0; e < 8; ++e) row[accumulator_column(lane_index(), e)] = c.value[e];
+}
+
 Product multiplied(Product product) {
-  const sim::Kernel kernel = {
-      [](const void* params, void*) {
-        Product& p = **static_cast<Product* const*>(params);
-        float* row = p.c[accumulator_row(lane_index(), 0)];
-        Accumulator c;
-        for (int e = 0; e < 8; ++e) c.value[e] = row[accumulator_column(lane_index(), e)];
-        (p.hiding ? multiply_add<Float16, true> : multiply_add<Float16>)(c, operand_of(p.a), operand_of(p.b));
-        for (int e = 0; e < 8; ++e) row[accumulator_column(lane_index(), e)] = c.value[e];
-      },
-      kWaveSize, 0, sizeof(Product*)};
+  const sim::Kernel kernel = {multiply_in_wave, kWaveSize, 0, sizeof(Product*)};
   Product* pointer = &product;
   CHECK(!hrx_sim_launch(&kernel, 1, &pointer, true));
   return product;
