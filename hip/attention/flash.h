@@ -13,7 +13,6 @@ template <class Config>
 struct Flash {
   using Shape = FlashShape<Config>;
   using Params = AttentionParams;
-  using Multiply = Products<Shape>;
   static constexpr int kThreads = Shape::kThreads;
 
   struct Shared {
@@ -23,7 +22,7 @@ struct Flash {
       FlashOutput<Shape> output;
     };
     typename Queries<Shape>::Resident resident_queries;
-    Optional<(Shape::kChannelWaves > 1), typename Multiply::ScoreParts> score_parts;
+    Optional<(Shape::kChannelWaves > 1), typename Products<Shape>::ScoreParts> score_parts;
     KeyScan scan;
   };
 
@@ -36,9 +35,7 @@ struct Flash {
     const Queries<Shape> q(p, work, shared.passing_queries, shared.resident_queries);
     const ScoreRules<Shape> rules(p, work, shared.resident_queries.row_scales);
     OnlineSoftmax<Shape> softmax(rules.logits_per_score(p));
-    // gfx11 would otherwise clear eight registers for each tile. Wider heads have none to spare.
-    Accumulator zeros = {};
-    if constexpr (Shape::kHeadDim <= 256) settle(zeros.value);
+    const Products<Shape> multiply;
 
     const int wave_key = Shape::kKeyWaves > 1 ? invariant(Shape::first_key()) : 0;
     KeyStream<Shape> stream(p, work, shared.keys_and_values, shared.scan);
@@ -48,12 +45,11 @@ struct Flash {
         const int first_key = wave_key + step * Shape::kKeyWaves * Shape::kWaveKeys;
         // Waves that share channels meet at a barrier, so none of them may leave early.
         if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile, first_key)) continue;
-        auto scores = Multiply::scores(q, k, first_key, zeros);
-        if constexpr (Shape::kChannelWaves > 1)
-          Multiply::add_other_channels(scores, shared.score_parts.value);
+        auto scores = multiply.scores(q, k, first_key);
+        if constexpr (Shape::kChannelWaves > 1) multiply.add_other_channels(scores, shared.score_parts.value);
         const bool hiding = rules.apply(p, work, tile, first_key, scores);
         softmax.weigh(scores);
-        Multiply::add_weighted(softmax.values, scores, v, first_key, hiding);
+        multiply.add_weighted(softmax.values, scores, v, first_key, hiding);
       }
     });
 

@@ -25,7 +25,7 @@ struct FlashOutput {
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
       const SoftmaxState state = softmax.state(row);
-      if (leads_row()) states[Shape::key_wave()][group_row(row)] = state;
+      if (leads_row()) states[Shape::key_wave()][own_row(row)] = state;
     }
     barrier();
     if (thread_index() < work.rows) merge_states(p, work, thread_index());
@@ -50,7 +50,7 @@ struct FlashOutput {
   using Element = typename Shape::Element;
   using Rows = typename Shape::Values::Rows;
 
-  static HRX_DEVICE int group_row(int row) { return Shape::first_row() + Rows::wave_row(lane_index(), row); }
+  static HRX_DEVICE int own_row(int row) { return group_row<Shape>(lane_index(), row); }
   static HRX_DEVICE bool leads_row() {
     return Shape::channel_wave() == 0 && accumulator_column(lane_index(), 0) == 0;
   }
@@ -63,8 +63,8 @@ struct FlashOutput {
     if (HRX_RARELY(p.sinks.data || p.lse.data)) {
       HRX_UNROLL
       for (int row = 0; row < Rows::kRows; ++row) {
-        const bool records = group_row(row) < work.rows && leads_row();
-        factors[row] *= emit_state<false>(p, work, work.row(p, group_row(row)), softmax.state(row), records);
+        const bool records = own_row(row) < work.rows && leads_row();
+        factors[row] *= emit_state<false>(p, work, work.row(p, own_row(row)), softmax.state(row), records);
       }
     }
     float largest = 0;
@@ -82,8 +82,8 @@ struct FlashOutput {
     const int channel = Shape::first_launch_channel(p) + Shape::first_channel();
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      char* out = work.sequence.locate_row(p.out, work.row(p, group_row(row))) + channel * sizeof(u16);
-      const int channels = group_row(row) < work.rows ? p.out.extent[kChannel] - channel : 0;
+      char* out = work.sequence.locate_row(p.out, work.row(p, own_row(row))) + channel * sizeof(u16);
+      const int channels = own_row(row) < work.rows ? p.out.extent[kChannel] - channel : 0;
       softmax.values.template store_row<Element>(row, out, channels,
                                                  [](float x) HRX_INLINE_LAMBDA { return x; });
     }
@@ -103,7 +103,7 @@ struct FlashOutput {
   HRX_DEVICE void deposit(OnlineSoftmax<Shape>& softmax, u32 first_channel) {
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      float* own = values[Shape::key_wave()][group_row(row)] + accumulator_column(lane_index(), 0);
+      float* own = values[Shape::key_wave()][own_row(row)] + accumulator_column(lane_index(), 0);
       softmax.values.each_in_row(row, 0, [&](float x, int column) HRX_INLINE_LAMBDA {
         const u32 tile_channel = Shape::first_channel() + column / kTileSize * kTileSize - first_channel;
         if (tile_channel < kPassChannels) own[tile_channel + column % kTileSize] = x;

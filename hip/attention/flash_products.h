@@ -6,26 +6,6 @@
 
 namespace hrx::attention {
 
-// sums += left * right, where `left(row_tile, step)` and `right.take(step, column_tile)` give the operands.
-template <class Element, int Steps, bool Hiding = false, int RowTiles, int ColumnTiles, class Left,
-          class Right>
-HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& left, Right& right) {
-  HRX_UNROLL
-  for (int step = 0; step < Steps; ++step) {
-    const auto lefts = OperandTile<Element, RowTiles, 1>::of(
-        [&](int row, int) HRX_INLINE_LAMBDA { return left(row, step); });
-    HRX_UNROLL
-    for (int column = 0; column < ColumnTiles; ++column) {
-      const Operand<Element> operand = right.take(step, column);
-      HRX_UNROLL
-      for (int row = 0; row < RowTiles; ++row) {
-        multiply_add<Hiding>(sums[row][column], lefts(row, 0), operand);
-        settle(sums[row][column].value);
-      }
-    }
-  }
-}
-
 template <class Shape>
 class Products {
   using Element = typename Shape::Element;
@@ -35,17 +15,19 @@ class Products {
   // Where waves that divide the channels leave their parts of the scores.
   using ScoreParts = typename Scores::Passing[Shape::kWaves];
 
+  HRX_DEVICE Products() {
+    // gfx11 would otherwise clear eight registers for each tile. Wider heads have none to spare.
+    if constexpr (Shape::kHeadDim <= 256) settle(zeros_.value);
+  }
+
   // Q * K^T over this wave's keys and channels.
   template <class Queries, class Keys>
-  static HRX_DEVICE Scores scores(const Queries& q, const Keys& k, int first_key, const Accumulator& zeros) {
+  HRX_DEVICE Scores scores(const Queries& q, const Keys& k, int first_key) const {
     auto keys = read_ahead<Shape::kDepthTiles, Shape::kKeyTiles, Shape::kOperandsAhead>(
         [&](int step, int key_tile) HRX_INLINE_LAMBDA {
           return k.right_operand(first_key + key_tile * kTileSize, Shape::first_depth() + step * kTileSize);
         });
-    Scores sums;
-    HRX_UNROLL
-    for (int i = 0; i < Shape::kRowTiles * Shape::kKeyTiles; ++i)
-      sums[i / Shape::kKeyTiles][i % Shape::kKeyTiles] = zeros;
+    Scores sums = Scores::all(zeros_);
     add_product<Element, Shape::kDepthTiles>(sums, q, keys);
     return sums;
   }
@@ -90,6 +72,9 @@ class Products {
     }
     if (!done) add_product<Element, Shape::kKeyTiles>(sums, left, columns);
   }
+
+ private:
+  Accumulator zeros_ = {};
 };
 
 }  // namespace hrx::attention

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/block_layout.h"
+#include "arch/selector.h"
 #include "attention/cache_rows.h"
 
 namespace hrx::attention {
@@ -13,14 +14,14 @@ class QuantizedCopy {
  public:
   HRX_DEVICE explicit QuantizedCopy(const AttentionParams& p)
       : takes_values_(agreed(wave_index()) >= Shape::kWaves / 2),
-        way_(pinned_uniform(invariant(way_of(p)))),
+        way_(Selector::for_loop(way_of(p))),
         read_blocks_(live_runs(p)) {}
 
   // `rows(cache, channels to pass over)` gives a TileCopy's source.
   template <class Tiles, class Rows>
   HRX_DEVICE void start(const AttentionParams& p, Tiles&, const Rows& rows) {
     if (!Layout::has_share()) return;
-    const int way = pinned_uniform(way_);  // or each test of it would hold a scalar register
+    const int way = way_;
     const auto source = rows(cache(p), 0);
     const auto for_each_row = [&](const auto& load) HRX_INLINE_LAMBDA {
       HRX_UNROLL
@@ -37,13 +38,13 @@ class QuantizedCopy {
         }
       }
     };
-    if (pinned_uniform(way_) <= kQ4) {
+    if (way_ <= kQ4) {
       HRX_SIDE_PATH("blocks");
       const int words = way == kQ8 ? 8 : 4;
       for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block)
                        HRX_INLINE_LAMBDA { held.start(row.address(block * (2 + 4 * words)), words); });
     }
-    if (pinned_uniform(way_) == kFp8) {
+    if (way_ == kFp8) {
       HRX_SIDE_PATH("fp8");
       for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block) HRX_INLINE_LAMBDA {
         HRX_UNROLL
@@ -55,7 +56,7 @@ class QuantizedCopy {
         }
       });
     }
-    if (pinned_uniform(way_) >= kOddFp8) {
+    if (way_ >= kOddFp8) {
       HRX_SIDE_PATH("plain or odd rows");
       for_each_row([&](LooseBlock& held, const SourceRow& row, u32) HRX_INLINE_LAMBDA {
         const u64 place = row.address() - cache(p).data;
@@ -67,7 +68,7 @@ class QuantizedCopy {
   template <class Tiles>
   HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) {
     if (!Layout::has_share()) return;
-    if (pinned_uniform(way_) == kOddFp8) {
+    if (way_ == kOddFp8) {
       HRX_SIDE_PATH("plain or odd rows");
       HRX_UNROLL
       for (int i = 0; i < 2 * kPairs; ++i) read_odd_fp8(reread(p), i / 2, held_[i / 2][i % 2]);
@@ -107,7 +108,7 @@ class QuantizedCopy {
 
   template <class Tile>
   HRX_DEVICE void finish_in(const AttentionParams& p, Tile& tile) const {
-    const int way = pinned_uniform(way_);
+    const int way = way_;
     if (way == kQ8) {
       HRX_SIDE_PATH("q8_0");
       finish_as<CacheFormat::q8_0>(tile);
@@ -204,7 +205,7 @@ class QuantizedCopy {
   }
 
   const bool takes_values_;
-  const int way_;
+  const Selector way_;
   const typename Layout::ReadBlocks read_blocks_;
   LooseBlock held_[kPairs][2] = {};
 };

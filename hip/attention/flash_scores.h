@@ -16,16 +16,12 @@ struct ScoreTile {
   typename Shape::Scores& scores;
   int first_key;  // or slot, with a list
 
-  static HRX_DEVICE int group_row(int lane, int row) {
-    return Shape::first_row() + Rows::wave_row(lane, row);
-  }
-
   // Scale, softcap and ALiBi, in the contract's order.
   HRX_DEVICE void scale_and_bias(const AttentionParams& p, const Work& work, const float* row_scales) {
     HRX_SIDE_PATH("scale and bias");
     const int lane = pinned(lane_index());
     scores *= Rows::of([&](int row) HRX_INLINE_LAMBDA {
-      return p.scale * (p.q.dtype == DType::float32 ? row_scales[group_row(lane, row)] : 1);
+      return p.scale * (p.q.dtype == DType::float32 ? row_scales[group_row<Shape>(lane, row)] : 1);
     });
     if (p.softcap != 0) {
       HRX_SIDE_PATH("softcap");
@@ -39,7 +35,7 @@ struct ScoreTile {
     HRX_SIDE_PATH("ALiBi");
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const QueryRow query = work.row(p, group_row(lane, row));
+      const QueryRow query = work.row(p, group_row<Shape>(lane, row));
       const float slope = load_float(p.alibi_slopes, work.sequence.batch, query.head);
       const int position = work.sequence.position(query.token);
       scores.each_in_row(row, lane, [&](float& score, int column) HRX_INLINE_LAMBDA {
@@ -62,7 +58,7 @@ struct ScoreTile {
       const char* mask_rows[kRowSlots];
       HRX_UNROLL
       for (int slot = 0; slot < kRowSlots; ++slot) {
-        const QueryRow query = work.row(p, group_row(lane, row_tile * kRowSlots + slot));
+        const QueryRow query = work.row(p, group_row<Shape>(lane, row_tile * kRowSlots + slot));
         mask_rows[slot] = locate(p.mask, work.sequence.batch, query.head, query.token);
       }
       HRX_UNROLL
@@ -115,7 +111,7 @@ struct ScoreTile {
     const int lane = pinned(lane_index());
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const KeyBits shown = KeyBits(keys_of_row(group_row(lane, row))) >> accumulator_column(lane, 0);
+      const KeyBits shown = KeyBits(keys_of_row(group_row<Shape>(lane, row))) >> accumulator_column(lane, 0);
       scores.each_in_row(row, 0, [&](float& score, int key) HRX_INLINE_LAMBDA {
         score = shown >> key & 1 ? score : kHidden;
         // Or all the comparisons come first, and each holds a scalar register.

@@ -73,7 +73,7 @@ class KeyStream {
     // With one buffer a tile can be in flight only in registers.
     constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
     KeyWalk<Shape::kKeys, Shape::kThreads> walk(p_, work_);
-    const int whole_kind = pinned_uniform(invariant(kind_of_whole_tiles(p_)));
+    const auto whole_kind = Selector::for_loop(kind_of_whole_tiles(p_));
     KeyTile current = {};
     int buffer = 0;
     do {
@@ -104,11 +104,10 @@ class KeyStream {
                                                        : kRagged;
   }
 
-  HRX_DEVICE void start(const KeyTile& tile, const KeyPlace* places, int whole_kind, Tiles& tiles) {
-    // Ifs that the compiler cannot nest: it would load into other registers in each, and wait to copy them.
-    const int kind =
-        pinned_uniform(tile.live != kAllLive<Shape::kKeys> ? kRagged : whole_kind) * (tile.live != 0);
-    if (pinned_uniform(kind) == kAdjacent) {
+  HRX_DEVICE void start(const KeyTile& tile, const KeyPlace* places, Selector whole_kind, Tiles& tiles) {
+    const Selector if_live = {tile.live != kAllLive<Shape::kKeys> ? kRagged : whole_kind.value};
+    const Selector kind = {if_live * (tile.live != 0)};
+    if (kind == kAdjacent) {
       HRX_SIDE_PATH("adjacent tile");
       // The formats would take more scalar registers than there are.
       start_rows(
@@ -125,15 +124,15 @@ class KeyStream {
             };
           });
     }
-    if (pinned_uniform(kind) <= kAdjacent) return;
+    if (kind <= kAdjacent) return;
     // From the arguments again, so that the loop keeps nothing in registers for these.
-    if (pinned_uniform(kind) == kScattered) {
+    if (kind == kScattered) {
       HRX_SIDE_PATH("scattered tile");
       start_places(reread(p_), tiles, {0, ~u64{0}, false}, places, true);
     }
-    if (pinned_uniform(kind) == kRagged) {
+    if (kind == kRagged) {
       HRX_SIDE_PATH("ragged tile");
-      start_places(reread(p_), tiles, tile, places, pinned_uniform(whole_kind) == kScattered);
+      start_places(reread(p_), tiles, tile, places, whole_kind == kScattered);
     }
   }
 

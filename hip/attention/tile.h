@@ -1,4 +1,4 @@
-// A wave's matrices in registers, and the numbers that go with their rows.
+// A wave's matrices in registers, their product, and the numbers that go with their rows.
 #pragma once
 
 #include "common/elements.h"
@@ -38,11 +38,24 @@ struct RowVector {
   HRX_DEVICE float operator[](int row) const { return value[row]; }
 };
 
+// Which of the workgroup's rows a row of this wave's scores is.
+template <class Shape>
+HRX_DEVICE int group_row(int lane, int row) {
+  return Shape::first_row() + Shape::Scores::Rows::wave_row(lane, row);
+}
+
 // RowTiles x ColumnTiles accumulators of 16 x 16.
 template <int RowTiles, int ColumnTiles>
 struct FloatTile {
   using Rows = RowVector<RowTiles>;
   Accumulator part[RowTiles][ColumnTiles];
+
+  static HRX_DEVICE FloatTile all(const Accumulator& each) {
+    FloatTile tile;
+    HRX_UNROLL
+    for (int i = 0; i < RowTiles * ColumnTiles; ++i) tile[i / ColumnTiles][i % ColumnTiles] = each;
+    return tile;
+  }
 
   HRX_DEVICE auto& operator[](int row_tile) { return part[row_tile]; }
   HRX_DEVICE const auto& operator[](int row_tile) const { return part[row_tile]; }
@@ -147,6 +160,26 @@ HRX_DEVICE auto narrowed(const FloatTile<RowTiles, ColumnTiles>& floats) {
   return OperandTile<Element, RowTiles, ColumnTiles>::of([&](int row, int column) HRX_INLINE_LAMBDA {
     return to_left_operand<Element, Truncates>(floats[row][column]);
   });
+}
+
+// sums += left * right, where `left(row_tile, step)` and `right.take(step, column_tile)` give the operands.
+template <class Element, int Steps, bool Hiding = false, int RowTiles, int ColumnTiles, class Left,
+          class Right>
+HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& left, Right& right) {
+  HRX_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    const auto lefts = OperandTile<Element, RowTiles, 1>::of(
+        [&](int row, int) HRX_INLINE_LAMBDA { return left(row, step); });
+    HRX_UNROLL
+    for (int column = 0; column < ColumnTiles; ++column) {
+      const Operand<Element> operand = right.take(step, column);
+      HRX_UNROLL
+      for (int row = 0; row < RowTiles; ++row) {
+        multiply_add<Hiding>(sums[row][column], lefts(row, 0), operand);
+        settle(sums[row][column].value);
+      }
+    }
+  }
 }
 
 }  // namespace hrx::attention

@@ -117,7 +117,7 @@ class KeySide {
   HRX_DEVICE void store(const Params& p, Sums (&sums)[kSums]) const {
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const int index = Shape::group_row(lane_index(), row);
+      const int index = group_row<Shape>(lane_index(), row);
       const bool seen = row_max(seen_[row]) != 0 || all_seen_;
       HRX_UNROLL
       for (int sum = 0; sum < kSums; ++sum) {
@@ -151,7 +151,7 @@ class KeySide {
   HRX_DEVICE QueryRow query(const Params& p, const Tile& tile, int column) const {
     return work_.row(p.forward, lesser(tile.first_row + column, rows_left_.end - 1));
   }
-  HRX_DEVICE int key(int lane, int row) const { return work_.first_key + Shape::group_row(lane, row); }
+  HRX_DEVICE int key(int lane, int row) const { return work_.first_key + group_row<Shape>(lane, row); }
 
   // `step(score, read(address(query, key)), query, key)` for each score. Eight loads are in flight together.
   template <class Read, class Address, class Step>

@@ -94,7 +94,7 @@ class QuerySide {
     const bool leads_row = Shape::team_member() == 0 && accumulator_column(lane_index(), 0) == 0;
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
-      const bool stores = Shape::group_row(lane_index(), row) < work_.rows;
+      const bool stores = group_row<Shape>(lane_index(), row) < work_.rows;
       const QueryRow query = own_row(p, lane_index(), row);
       const float factor =
           finish_query_row(p, work_.sequence, query, row_sum(lane_totals_[row]), stores && leads_row);
@@ -106,7 +106,7 @@ class QuerySide {
 
  private:
   HRX_DEVICE QueryRow own_row(const Params& p, int lane, int row) const {
-    return work_.row(p.forward, Shape::group_row(lane, row));
+    return work_.row(p.forward, group_row<Shape>(lane, row));
   }
 
   const Work work_;

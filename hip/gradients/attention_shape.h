@@ -1,7 +1,8 @@
 // How a workgroup of attention's backward is cut up. The numbers come from instances.toml.
 #pragma once
 
-#include "attention/flash_products.h"
+#include "arch/read_ahead.h"
+#include "attention/tile.h"
 #include "gradients/attention_rows.h"
 
 namespace hrx::gradients {
@@ -35,7 +36,6 @@ struct BackwardShape {
   static HRX_DEVICE int channel_wave() { return team_member() % kChannelWaves; }
   static HRX_DEVICE int first_depth() { return channel_wave() * kDepthTiles * kTileSize; }
   static HRX_DEVICE int first_row() { return static_cast<u32>(wave_index()) / kTeamWaves * kWaveRows; }
-  static HRX_DEVICE int group_row(int lane, int row) { return first_row() + Rows::wave_row(lane, row); }
 };
 
 // Calls `body(a, b)` for the elements of two tiles, place by place.

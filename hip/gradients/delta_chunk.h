@@ -25,7 +25,8 @@
 // high before a bit is lost.
 #pragma once
 
-#include "attention/flash_products.h"
+#include "arch/read_ahead.h"
+#include "attention/tile.h"
 #include "delta/chunk.h"
 #include "gradients/params.h"
 
