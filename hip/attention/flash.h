@@ -27,7 +27,7 @@ struct Flash {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& lds) {
-    if (p.splitting.most_groups) allow_next_kernel();
+    if (p.share.splitting.most_groups) allow_next_kernel();
     const Work work = find_work<Shape::kRows, Shape::kTakesLists>(p);
     if (work.rows <= 0) return;
 

@@ -107,7 +107,7 @@ class KeyWalk {
   static HRX_DEVICE void read_summary(const AttentionParams& p, const Work& work, int first_key,
                                       KeyScan& scan) {
     HRX_SIDE_PATH("summary");
-    const u32 tile = static_cast<u32>(work.first_row) / p.tile_rows;
+    const u32 tile = static_cast<u32>(work.first_row) / p.share.tile_rows;
     const auto* words =
         reinterpret_cast<const Sightings*>(locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
     HRX_NO_UNROLL
