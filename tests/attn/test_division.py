@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from cache_layouts import offsets, packed
+from cache_layouts import offsets, packed, paged, random_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOAT8, assert_accurate, assert_same_bits, each_16_bit_type, each_type, normal, random_qkv
@@ -13,6 +13,7 @@ from support import FLOAT8, assert_accurate, assert_same_bits, each_16_bit_type,
 import hrx_runtime as hrx
 from hrx_runtime import _native
 from hrx_runtime.attn import division, prepasses
+from hrx_runtime.attn import launches as launching
 from hrx_runtime.attn.api import ATTENTION
 from hrx_runtime.attn.request import AttentionRequest
 from hrx_runtime.cache.reference import quantise_blocks
@@ -165,6 +166,23 @@ def test_a_windows_decodes_are_planned_alike_beside_a_short_prompt_and_a_long_on
         return decode.groups
 
     assert decode_groups(8192, 127) == decode_groups(256, 127) < decode_groups(8192, -1)
+
+
+@pytest.mark.parametrize("q_len", [1, 20])
+@pytest.mark.parametrize(("storage", "d"), [(np.float16, 64), ("q8_0", 128), (np.float32, 8)], ids=str)
+@pytest.mark.parametrize(("page_size", "first_key"), [(16, 0), (48, 80), (16, 8), (24, 0)])
+def test_one_workgroup_finds_its_pages_past_the_first_scan(
+    backend, rng, retune, q_len, storage, d, page_size, first_key
+):
+    """A scan covers 4,096 keys where pages hold whole runs of 16 from the first visible one, or else 256."""
+    retune(launching, "split_rule", lambda *_: division.SplitRule())
+    keys = 4290
+    q = normal(rng, (1, q_len, 1, d), np.float32)
+    k, v = (random_cache(rng, (1, keys, 1, d), storage)[0] for _ in "kv")
+    options = {"window_size": (keys - q_len - first_key, 0)}
+    *pools, layout = paged(rng, (k, v), [keys], page_size)
+    assert not launches(backend, "merge", q, *pools, **layout, **options)
+    assert_same_bits(backend.attention(q, *pools, **layout, **options), backend.attention(q, k, v, **options))
 
 
 @each_type
