@@ -1,8 +1,8 @@
 // The best pools of each query, in order, expanded to their cells. A workgroup takes one query.
 //
-// A radix search finds a floor that leaves few enough ranks to sort in LDS. It first runs on the best score
-// of each of some thousand groups of pools, which fit in registers: if top_k of those reach a floor, so do
-// top_k pools. Only when far more do, as with many ties, does it run on the scores themselves.
+// A search finds a floor that leaves few enough ranks to sort in LDS. It first bisects on the best score of
+// each of some thousand groups of pools, which fit in registers: if top_k of those reach a floor, so do top_k
+// pools. Only when far more do, as with many ties, does a radix search run on the scores themselves.
 //
 // Every thread has its own counters and its own places in the list, so nothing is atomic.
 #pragma once
@@ -30,6 +30,26 @@ struct Select {
     };
     int digit_totals[kDigits];
     int wave_totals[2][kWaves];
+  };
+
+  // Sums over the workgroup's threads, at one barrier each.
+  struct Tally {
+    Shared& shared;
+    int turn = 0;
+
+    HRX_DEVICE LaneSums<int> operator()(int own) {
+      const LaneSums<int> in_wave = sum_over_lanes(own);
+      int (&wave_totals)[kWaves] = shared.wave_totals[turn ^= 1];
+      if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
+      barrier();
+      LaneSums<int> sums = {in_wave.before, 0};
+      HRX_UNROLL
+      for (int wave = 0; wave < kWaves; ++wave) {
+        sums.before += wave < wave_index() ? wave_totals[wave] : 0;
+        sums.total += wave_totals[wave];
+      }
+      return sums;
+    }
   };
 
   // Threads take its pools in turn, so that a stretch of good ones falls into different groups.
@@ -101,9 +121,11 @@ struct Select {
 
     // Sorting some ranks too many is cheaper than another pass of the search.
     const int room = clamp(p.top_k + p.top_k / 4, kThreads / 2, kCapacity);
-    u64 floor = pools.end - pools.first > room ? floor_by_groups(row, p.top_k, room, shared) : 0;
+    Tally tally = {shared};
+    u64 floor = pools.end - pools.first > room ? floor_by_groups(row, p.top_k, room, tally) : 0;
     int count;
-    while ((count = gather(row, floor, shared)) > kCapacity) floor = exact_floor(row, p.top_k, room, shared);
+    while ((count = gather(row, floor, tally, shared)) > kCapacity)
+      floor = exact_floor(row, p.top_k, room, shared);
     rank_pools(row, count, shared);
     shared.ranks.sort_descending(count);
 
@@ -125,7 +147,7 @@ struct Select {
     }
   }
 
-  static HRX_DEVICE u64 floor_by_groups(const Row& row, int top_k, int room, Shared& shared) {
+  static HRX_DEVICE u64 floor_by_groups(const Row& row, int top_k, int room, Tally& tally) {
     float best[kGroups];
     HRX_UNROLL
     for (float& x : best) x = -kInfinity;
@@ -133,33 +155,23 @@ struct Select {
       HRX_UNROLL
       for (int i = 0; i < kBatch; ++i) best[i % kGroups] = max_number(best[i % kGroups], scores[i]);
     });
-    const auto each_rank = [&](const auto& visit) HRX_INLINE_LAMBDA {
-      visit_ranks(best, thread_index(), Ranking::of(kGroups * kThreads), visit);
-    };
-    return find_floor(each_rank, top_k, room, shared) >> 32 << 32;  // a group's number is no pool's
-  }
-
-  static HRX_DEVICE u64 exact_floor(const Row& row, int top_k, int room, Shared& shared) {
-    const auto each_rank = [&](const auto& visit) HRX_INLINE_LAMBDA {
-      row.for_each_batch([&](const float (&scores)[kBatch], int first)
-                             HRX_INLINE_LAMBDA { visit_ranks(scores, first, row.ranking, visit); });
-    };
-    return find_floor(each_rank, top_k, room, shared);
-  }
-
-  // A score of -inf or NaN cannot be chosen.
-  template <int Count, class Visit>
-  static HRX_DEVICE void visit_ranks(const float (&scores)[Count], int first, Ranking ranking,
-                                     const Visit& visit) {
-    HRX_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      if (scores[i] > -kInfinity) visit(ranking.rank(scores[i], first + i * kThreads));
+    u64 floor = 0;
+    HRX_NO_UNROLL
+    for (u64 bit = u64{1} << 63; bit >> 32; bit >>= 1) {  // those of the score
+      const float least = Ranking::least_score(floor | bit);
+      int own_count = 0;
+      HRX_UNROLL
+      for (float x : best) own_count += x >= least;
+      const int count = tally(own_count).total;
+      if (count < top_k) continue;
+      floor |= bit;
+      if (count <= room) break;
     }
+    return floor;
   }
 
   // The ranks from the floor up include the top_k best, and are at most `room`.
-  template <class EachRank>
-  static HRX_DEVICE u64 find_floor(const EachRank& each_rank, int top_k, int room, Shared& shared) {
+  static HRX_DEVICE u64 exact_floor(const Row& row, int top_k, int room, Shared& shared) {
     const int thread = thread_index();
     u64 floor = 0;
     int above = 0;  // the ranks whose leading digits are greater than the floor's
@@ -167,9 +179,13 @@ struct Select {
     for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {
       HRX_UNROLL
       for (int digit = 0; digit < kDigits; ++digit) shared.counters[digit][thread] = 0;
-      each_rank([&](u64 rank) HRX_INLINE_LAMBDA {
-        const u64 digit = (rank ^ floor) >> shift;
-        if (digit < kDigits) ++shared.counters[digit][thread];
+      row.for_each_batch([&](const float (&scores)[kBatch], int first) HRX_INLINE_LAMBDA {
+        HRX_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (!(scores[i] > -kInfinity)) continue;  // neither -inf nor NaN can be chosen
+          const u64 digit = (row.ranking.rank(scores[i], first + i * kThreads) ^ floor) >> shift;
+          if (digit < kDigits) ++shared.counters[digit][thread];
+        }
       });
       barrier();
       int sum = 0;
@@ -190,8 +206,8 @@ struct Select {
   }
 
   // Lists the pools whose ranks reach `floor`, as far as there is room, and returns how many there are.
-  static HRX_DEVICE int gather(const Row& row, u64 floor, Shared& shared) {
-    int count = 0, turn = 0;
+  static HRX_DEVICE int gather(const Row& row, u64 floor, Tally& tally, Shared& shared) {
+    int count = 0;
     HRX_NO_UNROLL
     for (int start = row.pools.first; start < row.pools.end; start += kBatchesTogether * kBatchPools) {
       u32 chosen[kBatchesTogether] = {};
@@ -204,16 +220,9 @@ struct Select {
         for (int i = 0; i < kBatchesTogether; ++i) chosen[i] = i == batch ? bits : chosen[i];
       }
 
-      const LaneSums<int> in_wave = sum_over_lanes(own_count);
-      int (&wave_totals)[kWaves] = shared.wave_totals[turn ^= 1];
-      if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
-      barrier();
-      int place = count + in_wave.before;
-      HRX_UNROLL
-      for (int wave = 0; wave < kWaves; ++wave) {
-        place += wave < wave_index() ? wave_totals[wave] : 0;
-        count += wave_totals[wave];
-      }
+      const LaneSums<int> listed = tally(own_count);
+      int place = count + listed.before;
+      count += listed.total;
       if (count > kCapacity) break;
       HRX_UNROLL
       for (int batch = 0; batch < kBatchesTogether; ++batch) {
