@@ -10,6 +10,7 @@ namespace hrx {
 constexpr int kRowSlots = 2;
 constexpr bool kZeroProductsMoveSums = false;
 constexpr bool kTruncatingIsCheaper = false;
+constexpr bool kWaysKeepEachOthersRegisters = false;
 
 constexpr int kOperandWords = 4;
 template <class Element>

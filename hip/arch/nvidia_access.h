@@ -75,23 +75,60 @@ HRX_DEVICE u64 load_loose(const char* address) {
          __funnelshift_r(aligned[0], aligned[1], 16 * early);
 }
 
-// Whole words, the two bytes that lie before or after them, and 16 if the scale is in the first word.
+// Holds the aligned words that cover the block. L1 spends as long on a load of four bytes as on one of eight.
 struct LooseBlock {
-  static constexpr int kWords = 10, kHalfWord = 8, kShiftBits = 9;
+  static constexpr int kWords = 11;
   u32 raw[kWords];
 
-  HRX_DEVICE void start(const char* address, int words) {
-    const u32 early_bytes = reinterpret_cast<u64>(address) & 2;
-    HRX_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      if (i < 4 || words > 4) raw[i] = reinterpret_cast<const u32*>(address + early_bytes)[i];
-    }
-    raw[kHalfWord] = *reinterpret_cast<const u16*>(address + (early_bytes ? 0 : 4 * words));
-    raw[kShiftBits] = 16 - 8 * early_bytes;
+  template <class StartAll>
+  static HRX_DEVICE void choose_loads(u32 row_alignment, const StartAll& start_all) {
+    row_alignment % sizeof(uint2) ? start_all(false) : start_all(true);
   }
-  HRX_DEVICE u16 scale() const { return raw[kShiftBits] ? raw[0] : raw[kHalfWord]; }
-  HRX_DEVICE u32 word(int index, int words) const {
-    return __funnelshift_r(raw[index], raw[index + 1 < words ? index + 1 : kHalfWord], raw[kShiftBits]);
+
+  HRX_DEVICE void start(const char* address, int words, bool wide) {
+    wide ? start_wide(address, words) : start_narrow(address, words);
+  }
+  HRX_DEVICE void clear(u32 first_levels) {
+    HRX_UNROLL
+    for (int i = 0; i < kWords; ++i) raw[i] = i == kFlags ? kHalfFirst : i >= 1 && i <= 4 ? first_levels : 0;
+  }
+  HRX_DEVICE u16 scale() const {
+    return __funnelshift_r(own(0), 0, raw[kFlags] & kScaleLow ? 0 : raw[kFlags]);
+  }
+  HRX_DEVICE u32 word(int index) const {
+    return __funnelshift_rc(own(index), own(index + 1), 16 + (raw[kFlags] & kHalfFirst));
+  }
+
+ private:
+  static constexpr int kFlags = kWords - 1;
+  static constexpr u32 kHalfFirst = 16;  // the block has only the scale in its first word,
+  static constexpr u32 kScaleLow = 64;   // and that in the low half
+  static constexpr u32 kSpareWord = 32;  // its first word is raw[1]
+
+  HRX_DEVICE u32 own(int index) const { return raw[kFlags] & kSpareWord ? raw[index + 1] : raw[index]; }
+
+  // It reads six more bytes, which lie in the same row.
+  HRX_DEVICE void start_wide(const char* address, int words) {
+    const u32 spare_bytes = reinterpret_cast<u64>(address) & 6;
+    HRX_UNROLL
+    for (int i = 0; i < 5; ++i) {
+      if (i > 2 && words == 4) continue;
+      const uint2 pair = reinterpret_cast<const uint2*>(address - spare_bytes)[i];
+      raw[2 * i] = pair.x, raw[2 * i + 1] = pair.y;
+    }
+    raw[kFlags] = spare_bytes * 8;
+  }
+
+  HRX_DEVICE void start_narrow(const char* address, int words) {
+    const u32 odd_bytes = reinterpret_cast<u64>(address) & 2;
+    const u16* halves = reinterpret_cast<const u16*>(address);
+    raw[0] = halves[0];
+    HRX_UNROLL
+    for (int i = 0; i < 8; ++i)
+      if (i < 4 || words > 4) raw[1 + i] = reinterpret_cast<const u32*>(address + odd_bytes)[i];
+    if (words == 4) raw[5] = halves[8];
+    raw[9] = halves[2 * words];
+    raw[kFlags] = odd_bytes ? kHalfFirst | kScaleLow : kSpareWord;
   }
 };
 

@@ -52,6 +52,9 @@ HRX_DEVICE u32 pack_pair(float first, float second) {
   }
 }
 
+// Clang lays a branch's ways end to end, so what one of them needs holds its registers through the others.
+constexpr bool kWaysKeepEachOthersRegisters = true;
+
 // It takes one instruction for a pair, and rounding takes three.
 constexpr bool kTruncatingIsCheaper = true;
 template <class T>
@@ -105,13 +108,24 @@ struct LooseBlock {
   static constexpr int kWords = 9;
   u32 raw[kWords];
 
-  HRX_DEVICE void start(const char* address, int words) {
+  // Calls `start_all(wide)`. Where loads must be aligned, rows of some alignments allow wider ones.
+  template <class StartAll>
+  static HRX_DEVICE void choose_loads(u32 /* row_alignment */, const StartAll& start_all) {
+    start_all(true);
+  }
+
+  HRX_DEVICE void start(const char* address, int words, bool /* wide */) {
     load_unaligned<1>(raw + 8, address);  // a load into half a register would be waited for at once
     load_unaligned<4>(raw, address + sizeof(u16));
     if (words > 4) load_unaligned<4>(raw + 4, address + sizeof(u16) + kChunkBytes);
   }
+  // A scale of 0, four words of `first_levels`, and zeros.
+  HRX_DEVICE void clear(u32 first_levels) {
+    HRX_UNROLL
+    for (int i = 0; i < kWords; ++i) raw[i] = i < 4 ? first_levels : 0;
+  }
   HRX_DEVICE u16 scale() const { return raw[8]; }
-  HRX_DEVICE u32 word(int index, int) const { return raw[index]; }
+  HRX_DEVICE u32 word(int index) const { return raw[index]; }
 };
 
 }  // namespace hrx

@@ -68,27 +68,36 @@ HRX_DEVICE bool needs_care(CacheFormat format, const RunBytes& bytes) {
   return Element::dtype == DType::float16 && magnitude(float16_to_float(bytes.scale)) > 65504 / 128;
 }
 
-// The same, narrowed. Care that is not needed changes no bit.
+// 1 in each half of a pair of 16-bit floats whose magnitude is at least that of `least`.
+HRX_DEVICE u32 halves_from(u32 pair, u16 least) {
+  return ((pair & 0x7fff7fff) + (0x8000 - least) * 0x10001u) >> 15 & 0x10001;
+}
+
+// As `dequantize`, narrowed. Care that is not needed changes no bit.
 template <class Element>
 HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const RunBytes& bytes, bool careful) {
   constexpr bool kFloat16 = Element::dtype == DType::float16;
-  if (format == CacheFormat::fp8 && !careful) {
+  if (format == CacheFormat::fp8) {
+    constexpr u16 kWidenedNan = kFloat16 ? 0x5f80 : 0x43f0;  // 480, past the largest number
     HRX_UNROLL
-    for (int i = 0; i < 4; ++i)
-      to.word[i] = widen_fp8_pair<Element>(bytes.words[i / 2], i % 2 * 2, bytes.words[i / 2], i % 2 * 2 + 1);
-  } else if (!kFloat16 || format == CacheFormat::fp8) {
-    const Run values = dequantize(format, run, bytes);
-    HRX_UNROLL
-    for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
+    for (int i = 0; i < 4; ++i) {
+      u32& pair = to.word[i];
+      pair = widen_fp8_pair<Element>(bytes.words[i / 2], i % 2 * 2, bytes.words[i / 2], i % 2 * 2 + 1);
+      if (careful) pair |= halves_from(pair, kWidenedNan) * 0x7fff;
+    }
   } else if constexpr (kFloat16) {
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) {
       u32& pair = to.word[i];
       pair = scale_bytes_to_float16(unsigned_levels(format, run, bytes.words[i / 2]), i % 2 * 2,
                                     level_offset(format), bytes.scale);
-      // An Inf would reach rows that do not see it.
-      if (careful) pair -= ((pair & 0x7fff) == 0x7c00) + ((pair >> 16 & 0x7fff) == 0x7c00 ? 0x10000 : 0);
+      // An Inf would reach rows that do not see it. A quiet NaN stays one.
+      if (careful) pair -= halves_from(pair, 0x7c00);
     }
+  } else {
+    const Run values = dequantize(format, run, bytes);
+    HRX_UNROLL
+    for (int i = 0; i < 4; ++i) to.word[i] = pack_pair<Element>(values.value[2 * i], values.value[2 * i + 1]);
   }
 }
 

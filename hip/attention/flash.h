@@ -27,14 +27,14 @@ struct Flash {
   };
 
   static HRX_DEVICE void run(const Params& p, Shared& lds) {
-    if (p.splitting.most_groups) allow_next_kernel();
+    if (p.share.splitting.most_groups) allow_next_kernel();
     const Work work = find_work<Shape::kRows, Shape::kTakesLists>(p);
     if (work.rows <= 0) return;
 
     Shared& shared = invariant_lds(lds);
     const Queries<Shape> q(p, work, shared.passing_queries, shared.resident_queries);
     const ScoreRules<Shape> rules(p, work, shared.resident_queries.row_scales);
-    OnlineSoftmax<Shape> softmax(rules.logits_per_score(p));
+    OnlineSoftmax<Shape> softmax(scores_stay_unscaled(p) ? p.scale : 1);
     const Products<Shape> multiply;
 
     const int wave_key = Shape::kKeyWaves > 1 ? invariant(Shape::first_key()) : 0;

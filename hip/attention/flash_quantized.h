@@ -14,6 +14,7 @@ class QuantizedCopy {
  public:
   HRX_DEVICE explicit QuantizedCopy(const AttentionParams& p)
       : takes_values_(agreed(wave_index()) >= Shape::kWaves / 2),
+        row_alignment_(invariant(row_alignment(p))),
         way_(Selector::for_loop(way_of(p))),
         read_blocks_(live_runs(p)) {}
 
@@ -29,20 +30,18 @@ class QuantizedCopy {
         const SourceRow row =
             source(Layout::first_row(takes_values_), Layout::rows_ahead(takes_values_, i / 2, i % 2));
         LooseBlock& held = held_[i / 2][i % 2];
-        if (row.live) {
-          load(held, row, read_blocks_.of_pair[i / 2]);
-        } else {
-          HRX_UNROLL
-          for (int word = 0; word < LooseBlock::kWords; ++word)
-            held.raw[word] = word < 4 && way == kQ4 ? 0x88888888 : 0;  // a level of 0, which gives +0
-        }
+        const u32 zero_levels = way == kQ4 ? 0x88888888 : 0;  // which give +0
+        row.live ? load(held, row, read_blocks_.of_pair[i / 2]) : held.clear(zero_levels);
       }
     };
     if (way_ <= kQ4) {
       HRX_SIDE_PATH("blocks");
       const int words = way == kQ8 ? 8 : 4;
-      for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block)
-                       HRX_INLINE_LAMBDA { held.start(row.address(block * (2 + 4 * words)), words); });
+      LooseBlock::choose_loads(row_alignment_, [&](bool wide) HRX_INLINE_LAMBDA {
+        for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block) HRX_INLINE_LAMBDA {
+          held.start(row.address(block * (2 + 4 * words)), words, wide);
+        });
+      });
     }
     if (way_ == kFp8) {
       HRX_SIDE_PATH("fp8");
@@ -68,11 +67,6 @@ class QuantizedCopy {
   template <class Tiles>
   HRX_DEVICE void finish(const AttentionParams& p, Tiles& tiles) {
     if (!Layout::has_share()) return;
-    if (way_ == kOddFp8) {
-      HRX_SIDE_PATH("plain or odd rows");
-      HRX_UNROLL
-      for (int i = 0; i < 2 * kPairs; ++i) read_odd_fp8(reread(p), i / 2, held_[i / 2][i % 2]);
-    }
     if constexpr (Layout::kColumnsDiffer) {
       takes_values_ ? finish_in(p, tiles.v) : finish_in(p, tiles.k);
     } else {
@@ -96,13 +90,16 @@ class QuantizedCopy {
   HRX_DEVICE int live_runs(const AttentionParams& p) const {
     return (takes_values_ ? p.out.extent[kChannel] : p.q.extent[kChannel]) / kChunkSize;
   }
+  // A multiple of each power of two that divides the address and the bytes of every quantised row.
+  HRX_DEVICE u32 row_alignment(const AttentionParams& p) const {
+    const Tensor<4>& rows = cache(p);
+    return reinterpret_cast<u64>(rows.data) | rows.stride_bytes[kBatch] | rows.stride_bytes[kToken] |
+           rows.stride_bytes[kHead] | rows.extent[kChannel];
+  }
   HRX_DEVICE Way way_of(const AttentionParams& p) const {
     if (format(p) == CacheFormat::q8_0) return kQ8;
     if (format(p) == CacheFormat::q4_0) return kQ4;
-    const i64* stride_bytes = cache(p).stride_bytes;
-    const u32 low_bits = reinterpret_cast<u64>(cache(p).data) | stride_bytes[kBatch] | stride_bytes[kToken] |
-                         stride_bytes[kHead];
-    const bool whole = low_bits % kChunkBytes == 0 && live_runs(p) % kBlockRuns == 0;
+    const bool whole = row_alignment_ % kChunkBytes == 0 && live_runs(p) % kBlockRuns == 0;
     return format(p) == CacheFormat::plain ? kPlain : whole ? kFp8 : kOddFp8;
   }
 
@@ -115,12 +112,12 @@ class QuantizedCopy {
     } else if (way == kQ4) {
       HRX_SIDE_PATH("q4_0");
       finish_as<CacheFormat::q4_0>(tile);
-    } else if (way != kPlain) {
+    } else if (way == kFp8) {
       HRX_SIDE_PATH("fp8");
       finish_as<CacheFormat::fp8>(tile);
     } else {
       HRX_SIDE_PATH("plain or odd rows");
-      finish_plain(reread(p), tile);
+      finish_late(reread(p), tile);
     }
   }
 
@@ -133,7 +130,7 @@ class QuantizedCopy {
         const LooseBlock& held = held_[i][r];
         if constexpr (kFp8Bytes) return {{held.raw[2 * run], held.raw[2 * run + 1]}, 0};
         constexpr int kWords = Format == CacheFormat::q8_0 ? 8 : 4;
-        return {{held.word(2 * run % kWords, kWords), held.word(2 * run % kWords + 1, kWords)}, held.scale()};
+        return {{held.word(2 * run % kWords), held.word(2 * run % kWords + 1)}, held.scale()};
       };
       const auto widen = [&](bool with_care) HRX_INLINE_LAMBDA {
         HRX_UNROLL
@@ -167,44 +164,47 @@ class QuantizedCopy {
     }
   }
 
-  // Calls `read(run, its address)` for the runs that exist, of a row whose place has waited.
-  template <int Bytes, class Read>
-  HRX_DEVICE void read_late(const AttentionParams& p, int pair, const LooseBlock& held,
-                            const Read& read) const {
-    const char* row = cache(p).data + static_cast<i64>(u64{held.raw[1]} << 32 | held.raw[0]);
-    const int first = pinned(Layout::first_run(pair));
-    HRX_UNROLL
-    for (int run = 0; run < kBlockRuns; ++run)
-      if (held.raw[2] && first + run < live_runs(p)) read(run, row + (first + run) * Bytes);
-  }
-
-  HRX_DEVICE void read_odd_fp8(const AttentionParams& p, int pair, LooseBlock& held) const {
-    // Pinned, or the copy is made when the block's load starts, and waits for it.
-    const LooseBlock place = {{held.raw[0], held.raw[1], static_cast<u32>(pinned(held.raw[2]))}};
-    held = {};
-    read_late<kChunkSize>(p, pair, place, [&](int run, const char* address) HRX_INLINE_LAMBDA {
-      const u64 bytes = load_loose(address);
-      held.raw[2 * run] = bytes, held.raw[2 * run + 1] = bytes >> 32;
-    });
-  }
-
   template <class Tile>
-  HRX_DEVICE void finish_plain(const AttentionParams& p, Tile& tile) const {
-    HRX_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      Chunk runs[kBlockRuns][2] = {};
+  HRX_DEVICE void finish_late(const AttentionParams& p, Tile& tile) const {
+    const auto read = [&](Chunk(&rows)[2], int pair, int run, const auto& read_run) HRX_INLINE_LAMBDA {
       HRX_UNROLL
       for (int r = 0; r < 2; ++r) {
-        read_late<kChunkBytes>(p, i, held_[i][r], [&](int run, const char* address) HRX_INLINE_LAMBDA {
-          copy_chunk(runs[run][r], load_whole(at<Chunk>(address)));
-        });
+        const auto& place = held_[pair][r].raw;
+        const char* row = cache(p).data + static_cast<i64>(u64{place[1]} << 32 | place[0]);
+        const int in_row = pinned(Layout::first_run(pair)) + run;
+        if (place[2] && in_row < live_runs(p)) read_run(rows[r], row, in_row);
       }
-      HRX_UNROLL
-      for (int run = 0; run < kBlockRuns; ++run) Layout::store(tile, i, run, runs[run]);
+    };
+    HRX_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      if (way_ == kPlain) {
+        Chunk runs[kBlockRuns][2] = {};
+        HRX_UNROLL
+        for (int run = 0; run < kBlockRuns; ++run) {
+          read(runs[run], i, run, [](Chunk& to, const char* row, int in_row) HRX_INLINE_LAMBDA {
+            copy_chunk(to, load_whole(at<Chunk>(row + in_row * kChunkBytes)));
+          });
+        }
+        HRX_UNROLL
+        for (int run = 0; run < kBlockRuns; ++run) Layout::store(tile, i, run, runs[run]);
+        continue;
+      }
+      HRX_NO_UNROLL  // or the kernel outgrows the reach of RDNA's branches
+      for (int run = 0; run < kBlockRuns; ++run) {
+        Chunk rows[2] = {};
+        read(rows, i, run, [](Chunk& to, const char* row, int in_row) HRX_INLINE_LAMBDA {
+          const u64 bytes = load_loose(row + in_row * kChunkSize);
+          to.word[0] = bytes, to.word[1] = bytes >> 32;
+        });
+        HRX_UNROLL
+        for (Chunk& to : rows) dequantize_to<Element>(to, CacheFormat::fp8, 0, {{to.word[0], to.word[1]}, 0});
+        Layout::store(tile, i, run, rows);
+      }
     }
   }
 
   const bool takes_values_;
+  const int row_alignment_;
   const Selector way_;
   const typename Layout::ReadBlocks read_blocks_;
   LooseBlock held_[kPairs][2] = {};

@@ -63,17 +63,22 @@ struct ScoreTile {
       }
       HRX_UNROLL
       for (int tile = 0; tile < Shape::kKeyTiles; ++tile) {
+        u32 keys[Accumulator::kElements] = {};
         const char* addresses[Accumulator::kElements];
+        const auto address = [&](int e) HRX_INLINE_LAMBDA {
+          return mask_rows[row_slot(e)] + keys[e] * p.mask.stride_bytes[kMaskKey];
+        };
         HRX_UNROLL
         for (int e = 0; e < Accumulator::kElements; ++e) {
           const int slot = lesser(first_key + tile * kTileSize + accumulator_column(lane, e), last_slot);
-          const u32 key = Listed ? greater(work.key(p, slot), 0) : slot;
-          addresses[e] = mask_rows[row_slot(e)] + key * p.mask.stride_bytes[kMaskKey];
+          keys[e] = Listed ? greater(work.key(p, slot), 0) : slot;
+          addresses[e] = address(e);
         }
         float biases[Accumulator::kElements];
         with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
           HRX_UNROLL
-          for (int e = 0; e < Accumulator::kElements; ++e) biases[e] = read(addresses[e]);
+          for (int e = 0; e < Accumulator::kElements; ++e)
+            biases[e] = read(kWaysKeepEachOthersRegisters ? address(e) : addresses[e]);
         });
         float (&own)[Accumulator::kElements] = scores[row_tile][tile].value;
         HRX_UNROLL
@@ -126,7 +131,7 @@ template <class Shape>
 class ScoreRules {
  public:
   HRX_DEVICE ScoreRules(const AttentionParams& p, const Work& work, const float* row_scales)
-      : row_scales_(row_scales), unscaled_(scores_stay_unscaled(p)) {
+      : row_scales_(row_scales), unscaled_(invariant(scores_stay_unscaled(p))) {
     const int first_token = work.row(p, Shape::first_row()).token;
     const int last_token = work.row(p, Shape::first_row() + Shape::kWaveRows - 1).token;
     some_rows_see_ = work.sequence.window(p, first_token, last_token);
@@ -137,8 +142,6 @@ class ScoreRules {
     all_rows_see_ = {invariant(all_rows_see_.begin), invariant(all_rows_see_.end)};
     plain_end_ = invariant(unscaled_ ? all_rows_see_.end : 0);
   }
-
-  HRX_DEVICE float logits_per_score(const AttentionParams& p) const { return unscaled_ ? p.scale : 1; }
 
   HRX_DEVICE bool some_row_sees(const KeyTile& tile, int in_tile) const {
     return some_rows_see_.meets(tile.first_slot + in_tile, Shape::kWaveKeys);
@@ -164,7 +167,7 @@ class ScoreRules {
   static HRX_DEVICE bool listed(const Work& work) { return Shape::kTakesLists && work.slots.list; }
 
   const float* row_scales_;
-  bool unscaled_;
+  int unscaled_;
   KeyRange some_rows_see_, all_rows_see_;
   int plain_end_;  // of the keys whose scores need no step
 };

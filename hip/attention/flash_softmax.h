@@ -37,10 +37,10 @@ struct OnlineSoftmax {
     if (wave_any(Rows::any([&](int row) HRX_INLINE_LAMBDA { return outgrows(row, largest[row]); }))) {
       HRX_SIDE_PATH("rescale");
       values *= follow(largest);
-      some_large_ = wave_any(any_large());
+      large_lanes_ = ballot(any_large());
     }
     Rows offsets = Rows::of([&](int row) HRX_INLINE_LAMBDA { return usual_offset(row); });
-    if (HRX_RARELY(some_large_)) {
+    if (HRX_RARELY(large_lanes_)) {
       HRX_SIDE_PATH("large scores");
       scores -= large_maxima();
       offsets = any_offsets();
@@ -103,7 +103,7 @@ struct OnlineSoftmax {
   }
 
  private:
-  bool some_large_ = true;  // among the wave's rows; one that has seen nothing counts
+  u32 large_lanes_ = ~0u;  // a bit for each; a row that has seen nothing counts
 };
 
 }  // namespace hrx::attention

@@ -65,27 +65,27 @@ class KeyStream {
   using Buffers = Tiles[Shape::kStages];
 
   HRX_DEVICE KeyStream(const AttentionParams& p, const Work& work, Buffers& buffers, KeyScan& scan)
-      : p_(p), work_(work), buffers_(buffers), scan_(scan), copy_(reread(p)) {}
+      : p_(p), work_(work), buffers_(buffers), scan_(scan), copy_(reread(p)), walk_(p, work) {}
 
   // Calls `body(tile, k, v)` for each tile that some row sees. The next one is in flight meanwhile.
   template <class Body>
   HRX_DEVICE void for_each_tile(const Body& body) {
     // With one buffer a tile can be in flight only in registers.
     constexpr bool kStartsEarly = Shape::kStages > 1 || Shape::kQuantized || kCopiesWaitInRegisters;
-    KeyWalk<Shape::kKeys, Shape::kThreads> walk(p_, work_);
     const auto whole_kind = Selector::for_loop(kind_of_whole_tiles(p_));
     KeyTile current = {};
     int buffer = 0;
     do {
-      const KeyTile next = walk.next(p_, work_, scan_);
+      const KeyTile next = walk_.next(p_, work_, scan_);
       const int next_buffer = (buffer ^ 1) & (Shape::kStages - 1);
       Tiles& filling = buffers_[next_buffer];
-      if (kStartsEarly) start(next, walk.places(scan_, next), whole_kind, filling);
+      if (kStartsEarly) start(next, whole_kind, filling);
       if (current.live) body(current, buffers_[buffer].k, buffers_[buffer].values());
       if (Shape::kStages == 1) barrier();
-      if (!kStartsEarly) start(next, walk.places(scan_, next), whole_kind, filling);
+      if (!kStartsEarly) start(next, whole_kind, filling);
       if (next.live) copy_.finish(p_, filling);
-      publish_copies();
+      // Of a quantised kernel's copies, only that of the queries may still be under way.
+      (Shape::kQuantized && current.live) ? barrier() : publish_copies();
       current = next;
       buffer = next_buffer;
     } while (current.live);
@@ -104,7 +104,7 @@ class KeyStream {
                                                        : kRagged;
   }
 
-  HRX_DEVICE void start(const KeyTile& tile, const KeyPlace* places, Selector whole_kind, Tiles& tiles) {
+  HRX_DEVICE void start(const KeyTile& tile, Selector whole_kind, Tiles& tiles) {
     const Selector if_live = {tile.live != kAllLive<Shape::kKeys> ? kRagged : whole_kind.value};
     const Selector kind = {if_live * (tile.live != 0)};
     if (kind == kAdjacent) {
@@ -128,11 +128,11 @@ class KeyStream {
     // From the arguments again, so that the loop keeps nothing in registers for these.
     if (kind == kScattered) {
       HRX_SIDE_PATH("scattered tile");
-      start_places(reread(p_), tiles, {0, ~u64{0}, false}, places, true);
+      start_places(reread(p_), tiles, ~u64{0}, true);
     }
     if (kind == kRagged) {
       HRX_SIDE_PATH("ragged tile");
-      start_places(reread(p_), tiles, tile, places, whole_kind == kScattered);
+      start_places(reread(p_), tiles, tile.live, whole_kind == kScattered);
     }
   }
 
@@ -140,17 +140,15 @@ class KeyStream {
     return {work_.sequence.batch - (kTakesPieces ? p.first_batch : 0), work_.sequence.kv_start};
   }
 
-  HRX_DEVICE void start_places(const AttentionParams& p, Tiles& tiles, const KeyTile& tile,
-                               const KeyPlace* places, bool scattered) {
-    const int own_batch = pinned_uniform(first_place(p).page_or_batch);
+  HRX_DEVICE void start_places(const AttentionParams& p, Tiles& tiles, u64 live, bool scattered) {
+    const KeyPlace first = {pinned_uniform(first_place(p).page_or_batch), first_place(p).token};
     start_rows(p, tiles, [&](const Tensor<4>& cache, const char* head) HRX_INLINE_LAMBDA {
       return [&, head](int thread_row, int ahead) HRX_INLINE_LAMBDA {
         const u32 row = pinned(thread_row) + ahead;
-        const KeyPlace found = load_whole(places[row]);
-        const u32 batch = scattered ? found.page_or_batch : own_batch;
-        const u32 token = scattered ? found.token : first_place(p).token + tile.first_slot + row;
+        const KeyPlace place = walk_.place(scan_, row, scattered, first);
+        const u32 batch = place.page_or_batch, token = place.token;
         return SourceRow{head + batch * cache.stride_bytes[kBatch] + token * cache.stride_bytes[kToken],
-                         tile.live == ~u64{0} || (tile.live >> row & 1)};
+                         live == ~u64{0} || (live >> row & 1)};
       };
     });
     drain_lds_loads();
@@ -170,6 +168,7 @@ class KeyStream {
   Buffers& buffers_;
   KeyScan& scan_;
   Either<Shape::kQuantized, QuantizedCopy<Shape>, PlainCopy<Shape>> copy_;
+  KeyWalk<Shape::kKeys, Shape::kThreads> walk_;
 };
 
 }  // namespace hrx::attention

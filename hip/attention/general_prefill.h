@@ -89,8 +89,8 @@ class GeneralPrefill {
     const u32 thread = pinned(thread_index());
     const int in_slab = thread % kSlabRuns * kChunkSize;
     const auto row = [&](int key) HRX_INLINE_LAMBDA -> const char* {
-      const KeyPlace place = keys_are_scattered(p) ? walk.places(shared.scan, tile)[key]
-                                                   : work.sequence.place_unpaged(tile.first_slot + key);
+      const KeyPlace place =
+          walk.place(shared.scan, key, keys_are_scattered(p), work.sequence.place_unpaged(0));
       return locate(cache, place.page_or_batch, place.token, work.kv_head);
     };
     const bool aligned = (reinterpret_cast<u64>(cache.data) | cache.stride_bytes[kBatch] |

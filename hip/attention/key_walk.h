@@ -26,13 +26,15 @@ struct KeyTile {
 
 struct KeyScan {
   static constexpr int kSlots = 256, kWords = kSlots / 32;
+  // Where pages hold whole runs of 2^kRunBits slots, a run needs one place, and scans are that much rarer.
+  static constexpr int kRunBits = 4;
   // Adjacent keys have no places, and a summary takes their room too.
   static constexpr int kSummaryWords = 256;
 
   union {
     struct {
       Sightings words[kWords];
-      KeyPlace places[kSlots];
+      KeyPlace places[kSlots];  // with the slot taken off the token, so that one serves a run
     } scattered;
     Sightings words[kSummaryWords];
   };
@@ -40,15 +42,14 @@ struct KeyScan {
 
 template <int Keys, int Threads>
 class KeyWalk {
-  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0));
+  static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0) && KeyScan::kSlots % Threads == 0 &&
+                Threads >= Keys);
 
  public:
   HRX_DEVICE KeyWalk(const AttentionParams& p, const Work& work)
       : begin_(invariant(work.slots.range.begin)),
         end_(invariant(work.slots.range.end)),
-        scan_slots_(pinned_uniform(invariant(p.mask_summary.data ? 32 * KeyScan::kSummaryWords
-                                             : p.mask.data || keys_are_scattered(p) ? KeyScan::kSlots
-                                                                                    : 0))),
+        scan_slots_(pinned_uniform(invariant(slots_to_scan(p, begin_)))),
         sighted_(pinned_uniform(invariant(p.mask.data || given(p.indices)))) {}
 
   // Every thread of the workgroup calls this together.
@@ -64,50 +65,78 @@ class KeyWalk {
       const u64 live = tile_bits(words[0].seen, words[Keys > 32].seen, in_scan);
       if (live)
         return {first_slot, live, tile_bits(words[0].altered, words[Keys > 32].altered, in_scan) != 0};
+      next_slot_ += hidden_slots(scan, in_scan + Keys) / Keys * Keys;
     }
     return {};
   }
 
-  // Where a tile of scattered keys lies. Valid until the next call of next().
-  HRX_DEVICE const KeyPlace* places(const KeyScan& scan, const KeyTile& tile) const {
-    return scan.scattered.places + static_cast<u32>(tile.first_slot - begin_) % KeyScan::kSlots;
+  // Where a row of the last tile lies: by the scan if keys are `scattered`, or else past the `first` key.
+  HRX_DEVICE KeyPlace place(const KeyScan& scan, u32 row, bool scattered, KeyPlace first) const {
+    const u32 first_slot = next_slot_ - Keys, bits = run_bits();
+    const KeyPlace* places = scan.scattered.places + ((first_slot - begin_) >> bits) % KeyScan::kSlots;
+    const KeyPlace found = load_whole(places[row >> bits]);
+    return {scattered ? found.page_or_batch : first.page_or_batch,
+            static_cast<int>((scattered ? found.token : first.token) + first_slot + row)};
   }
 
  private:
+  static constexpr u32 kRunScanSlots = KeyScan::kSlots << KeyScan::kRunBits;
+  static_assert(kRunScanSlots != 32 * KeyScan::kSummaryWords && Keys >> KeyScan::kRunBits);
+
+  static HRX_DEVICE u32 slots_to_scan(const AttentionParams& p, u32 first_slot) {
+    if (p.mask_summary.data) return 32 * KeyScan::kSummaryWords;
+    if (p.mask.data || given(p.indices)) return KeyScan::kSlots;
+    if (!given(p.block_table)) return 0;
+    return (p.k.extent[kToken] | first_slot) % (1 << KeyScan::kRunBits) ? KeyScan::kSlots : kRunScanSlots;
+  }
+  HRX_DEVICE u32 run_bits() const {
+    return pinned_uniform(scan_slots_) == kRunScanSlots ? KeyScan::kRunBits : 0;
+  }
+
   static HRX_DEVICE u64 tile_bits(u32 low, u32 high, u32 first_bit) {
     u64 bits = static_cast<u32>(wave_uniform(low)) >> first_bit % 32;
     if constexpr (Keys > 32) bits |= u64{static_cast<u32>(wave_uniform(high))} << 32;
     return bits & kAllLive<Keys>;
   }
 
-  static HRX_DEVICE void look_ahead(const AttentionParams& p, const Work& work, int first_slot,
-                                    KeyScan& scan) {
+  // How many slots from `in_scan` on are known to be hidden. Each lane looks at a word.
+  HRX_DEVICE u32 hidden_slots(const KeyScan& scan, u32 in_scan) const {
+    HRX_SIDE_PATH("hidden tile");
+    const u32 word = in_scan / 32 + pinned(lane_index());
+    const u32 hidden = ballot(!scan.words[word % KeyScan::kSummaryWords].seen & (32 * word < scan_slots_));
+    return greater<int>(32 * count_bits(hidden & ~(hidden + 1)) - in_scan % 32, 0);
+  }
+
+  HRX_DEVICE void look_ahead(const AttentionParams& p, const Work& work, int first_slot,
+                             KeyScan& scan) const {
     barrier();
     p.mask_summary.data ? read_summary(p, work, first_slot, scan) : scan_slots(p, work, first_slot, scan);
     barrier();
   }
 
-  static HRX_DEVICE void scan_slots(const AttentionParams& p, const Work& work, int first_slot,
-                                    KeyScan& scan) {
+  HRX_DEVICE void scan_slots(const AttentionParams& p, const Work& work, int first_slot,
+                             KeyScan& scan) const {
     HRX_SIDE_PATH("scan");
-    const int slots = lesser(KeyScan::kSlots, ceil_div(work.slots.range.end - first_slot, 64) * 64);
+    int first = 0;
     HRX_NO_UNROLL
-    for (int first = agreed(wave_index()) * kWaveSize; first < slots; first += Threads) {
-      const int index = first + pinned(lane_index());
-      const int key = work.key(p, first_slot + index);
+    do {
+      const int index = first + pinned(thread_index()), slot = first_slot + (index << run_bits());
+      const int key = work.key(p, slot);
       const Sighting sighting =
           sight_key(p, work.sequence, work.kv_head, work.first_token, work.last_token, key);
-      scan.scattered.places[index] = sighting.seen ? work.sequence.place(p, key) : KeyPlace{};
+      const KeyPlace place = sighting.seen ? work.sequence.place(p, key) : KeyPlace{};
+      scan.scattered.places[index] = {place.page_or_batch, place.token - slot};
       const Sightings found = {ballot(sighting.seen), ballot(sighting.altered)};
       if (lane_index() == 0) scan.words[index / 32] = found;
-    }
+      first += Threads;
+    } while (first < KeyScan::kSlots && first_slot + (first << run_bits()) < end_);
   }
 
   // The summary's words start at key 0, and the workgroup's at its first key.
   static HRX_DEVICE void read_summary(const AttentionParams& p, const Work& work, int first_key,
                                       KeyScan& scan) {
     HRX_SIDE_PATH("summary");
-    const u32 tile = static_cast<u32>(work.first_row) / p.tile_rows;
+    const u32 tile = static_cast<u32>(work.first_row) / p.share.tile_rows;
     const auto* words =
         reinterpret_cast<const Sightings*>(locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
     HRX_NO_UNROLL

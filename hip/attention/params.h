@@ -15,6 +15,15 @@ enum ScheduleColumn {
   kScheduleColumns
 };
 
+// The sequences that one of a call's attention kernels takes, and how it divides them. The kernels beside it
+// must do so alike.
+struct Share {
+  int tile_rows;
+  SplitRule splitting;
+  int min_q_len, max_q_len;
+  int thin_q_len, takes_thin;  // whether it takes, or leaves, thin sequences of up to so many queries
+};
+
 // Packed arrays have a batch axis of stride 0, and a paged cache has pages for its batch axis.
 //
 // What a decode needs before its first load comes first. On NVIDIA, each further 64 bytes cost it 50 ns, and
@@ -50,12 +59,7 @@ struct AttentionParams {
   float softcap;
   int k_format, v_format;  // CacheFormat
   int sequences, kv_heads;
-  int tile_rows;  // of the attention kernel; those beside it need it to divide the work alike
-  SplitRule splitting;
-
-  // A launch leaves other sequences to another.
-  int min_q_len, max_q_len;
-  int thin_q_len, takes_thin;  // whether it takes, or leaves, thin sequences of up to so many queries
+  Share share;
 
   // The grid, without a schedule.
   int first_batch, first_kv_head;  // where it starts; k and v then start there too
@@ -72,12 +76,9 @@ struct AttentionParams {
   int cluster_splits;
 };
 
-// The fields of AttentionParams in which one call's attention kernels differ, as far as a schedule reads
-// them.
 struct ScheduledShare {
   Tensor<2> schedule;
-  SplitRule splitting;
-  int tile_rows, min_q_len, max_q_len, thin_q_len, takes_thin;
+  Share share;
   int round_turns;  // a round has the split sequences whose first turn is in one such span of all theirs
 };
 

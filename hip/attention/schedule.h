@@ -19,11 +19,9 @@ struct Schedule {
   };
 
   static HRX_DEVICE void run(const Params& params, Shared& shared) {
-    const ScheduledShare& share = params.shares[group_index()];
+    const ScheduledShare& scheduled = params.shares[group_index()];
     AttentionParams p = params.call;
-    p.splitting = share.splitting, p.tile_rows = share.tile_rows;
-    p.min_q_len = share.min_q_len, p.max_q_len = share.max_q_len;
-    p.thin_q_len = share.thin_q_len, p.takes_thin = share.takes_thin;
+    p.share = scheduled.share;
 
     const int count = sequence_count(p);
     u32 all_split_turns = 0, totals[kScheduleColumns] = {};
@@ -36,13 +34,13 @@ struct Schedule {
       const bool split = splits > 1;
       const u32 earlier =
           sum_before(split ? tiles * splits : 0, all_split_turns, shared.wave_sums[kScheduleColumns]);
-      const bool due = static_cast<u32>(params.round) == (split ? earlier / share.round_turns : 0);
+      const bool due = static_cast<u32>(params.round) == (split ? earlier / scheduled.round_turns : 0);
       const u32 merged = split ? sequence.q_len : 0;
       const u32 own[kScheduleColumns] = {tiles * splits, merged * splits, merged};
       HRX_UNROLL
       for (int column = 0; column < kScheduleColumns; ++column) {
         const u32 before = sum_before(due ? own[column] : 0, totals[column], shared.wave_sums[column]);
-        if (batch <= count) at<int>(locate(share.schedule, batch, column)) = before;
+        if (batch <= count) at<int>(locate(scheduled.schedule, batch, column)) = before;
       }
     }
   }

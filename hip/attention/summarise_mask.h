@@ -21,8 +21,8 @@ struct SummariseMask {
     const Sequence sequence = find_sequence(p, batch);
     const int key = word * kWaveSize + lane_index();
     if (word >= words || !takes(p, sequence)) return;
-    const u32 last_row = lesser((tile + 1) * p.tile_rows, sequence.q_len * p.head_ratio) - 1;
-    const int first_token = divide(tile * p.tile_rows, p.by_head_ratio),
+    const u32 last_row = lesser((tile + 1) * p.share.tile_rows, sequence.q_len * p.head_ratio) - 1;
+    const int first_token = divide(tile * p.share.tile_rows, p.by_head_ratio),
               last_token = divide(last_row, p.by_head_ratio);
     const bool in_every_window =
         sequence.window(p, last_token, first_token).covers(word * kWaveSize, kWaveSize);

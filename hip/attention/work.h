@@ -40,22 +40,22 @@ HRX_DEVICE Slots find_slots(const AttentionParams& p, const Sequence& sequence, 
 }
 
 HRX_DEVICE int row_tiles(const AttentionParams& p, const Sequence& sequence) {
-  return row_tiles(sequence.q_len, p.head_ratio, p.tile_rows, given(p.indices));
+  return row_tiles(sequence.q_len, p.head_ratio, p.share.tile_rows, given(p.indices));
 }
 
 // Whether a sequence is this launch's.
 HRX_DEVICE bool takes(const AttentionParams& p, const Sequence& sequence) {
-  if (sequence.q_len < p.min_q_len || sequence.q_len > p.max_q_len) return false;
-  if (sequence.q_len > p.thin_q_len) return true;
+  if (sequence.q_len < p.share.min_q_len || sequence.q_len > p.share.max_q_len) return false;
+  if (sequence.q_len > p.share.thin_q_len) return true;
   const KeyRange keys = all_keys(p, sequence).range;
-  return is_thin(greater(keys.end - keys.begin, 0), sequence.q_len * p.head_ratio) == p.takes_thin;
+  return is_thin(greater(keys.end - keys.begin, 0), sequence.q_len * p.head_ratio) == p.share.takes_thin;
 }
 
 // `tiles` is the sequence's row_tiles.
 HRX_DEVICE u32 split_limit(const AttentionParams& p, const Sequence& sequence, u32 tiles, int keys) {
-  if (!p.splitting.most_groups || sequence.kv_len == 0) return 1;
-  return split_limit(p.splitting, greater(keys, 1), (given(p.indices) ? 1 : sequence.q_len) * p.head_ratio,
-                     tiles * p.kv_heads);
+  if (!p.share.splitting.most_groups || sequence.kv_len == 0) return 1;
+  return split_limit(p.share.splitting, greater(keys, 1),
+                     (given(p.indices) ? 1 : sequence.q_len) * p.head_ratio, tiles * p.kv_heads);
 }
 
 // The splits that each of the sequence's tokens has room for.
@@ -163,7 +163,7 @@ HRX_DEVICE Work find_work(const AttentionParams& p, u32 group = group_index()) {
 
   const bool listed = TakesLists && given(p.indices);
   const u32 tiles = row_tiles(sequence.q_len, p.head_ratio, Rows, listed);
-  const int split = Splitting && p.splitting.most_groups ? place.index / tiles : 0;
+  const int split = Splitting && p.share.splitting.most_groups ? place.index / tiles : 0;
   if (place.index - split * tiles >= tiles) return work;
   const u32 tile = tiles - 1 - (place.index - split * tiles);
   work.kv_head = place.kv_head;

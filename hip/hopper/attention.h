@@ -24,7 +24,7 @@ class Attention {
   static constexpr int kThreads = Shape::kThreads;
 
   static HRX_DEVICE void run(const Params& p, Shared& shared) {
-    if (p.splitting.most_groups) allow_next_kernel();
+    if (p.share.splitting.most_groups) allow_next_kernel();
     // Written so that the loader comes first in the code, where a cold start fetches it soonest.
     if (from_first_lane(thread_index() < kSquadThreads)) {
       shed_registers_to<Config::loader_registers>();

@@ -66,7 +66,7 @@ class Decode {
     const u32 item = static_cast<u32>(group_index()) / kCluster;
     if (p.whole_heads & p.plain_out) attend_and_emit<true>(p, find_whole_head(p, item), shared);
     if (pinned(p.whole_heads & p.plain_out)) return;
-    if (p.splitting.most_groups) allow_next_kernel();
+    if (p.share.splitting.most_groups) allow_next_kernel();
     const Work work = find_work<kRows, false>(p, item);
     if (work.rows > 0) attend_and_emit<false>(p, work, shared);
   }

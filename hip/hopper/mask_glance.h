@@ -82,7 +82,7 @@ class SummaryGlances {
       Sightings found = {};
       HRX_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const u32 tile = static_cast<u32>(work.first_row + side * (work.rows - 1)) / p.tile_rows;
+        const u32 tile = static_cast<u32>(work.first_row + side * (work.rows - 1)) / p.share.tile_rows;
         const auto* words = reinterpret_cast<const Sightings*>(
             locate(p.mask_summary, work.sequence.batch, work.kv_head, tile));
         HRX_UNROLL

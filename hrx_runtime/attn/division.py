@@ -37,7 +37,7 @@ class SplitRule(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The sequences that one kernel takes; see AttentionParams."""
+    """The sequences that one kernel takes; see hip/attention/params.h."""
 
     min_q_len: int = 1
     max_q_len: int = MAX_EXTENT
@@ -117,7 +117,8 @@ class Division:
         request, q_len = self.request, self.fewest_queries
         rows = request.head_ratio * (1 if request.listed else q_len)
         groups = self.tiles(q_len) * request.kv_heads
-        return _native.attention_split_limit(self.rule, request.slot_bound, rows, groups)
+        slots = request.slot_bound_for(self.most_queries)
+        return _native.attention_split_limit(self.rule, slots, rows, groups)
 
     @property
     def partial_channels(self) -> int:

@@ -155,7 +155,7 @@ def prefill_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share
         isinstance(shared, Instance)
         and not turned_off("attention_prefill", shared.name)
         and q_len <= thin_q_len
-        and _native.attention_is_thin(request.slot_bound, rows)
+        and _native.attention_is_thin(request.slot_bound_for(min(thin_q_len, request.q_len)), rows)
     ):
         share = share._replace(thin_q_len=thin_q_len)
         thin = [Part(shared, share._replace(max_q_len=thin_q_len, takes_thin=True))]

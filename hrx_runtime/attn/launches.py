@@ -46,9 +46,10 @@ def attend(call: Call, parts: Sequence[Part]) -> None:
                 split_rule(part.kernel, plan.target, request.head_ratio) if part.rule is None else part.rule
             )
             division = Division(request, part.kernel.constants["rows"], rule, part.share)
-            own: Fields = {**part.share._asdict(), "tile_rows": division.tile_rows}
+            share = part.share._asdict() | {"tile_rows": division.tile_rows}
             if division.splits > 1:
-                own |= {f"splitting.{name}": value for name, value in rule._asdict().items()}
+                share |= {f"splitting.{name}": value for name, value in rule._asdict().items()}
+            own: Fields = {f"share.{name}": value for name, value in share.items()}
             if division.needs_schedule:
                 rows = request.sequences + request.packed + 1
                 own["schedule"] = plan.temporary("schedule", "int32", (rows, _native.SCHEDULE_COLUMNS))

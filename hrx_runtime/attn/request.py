@@ -89,9 +89,10 @@ class AttentionRequest:
 
     @property
     def slot_bound(self) -> int:
-        """The most keys or list slots that a row tile walks."""
+        return self.slot_bound_for(self.q_len)
+
+    def slot_bound_for(self, q_len: int) -> int:
+        """The most keys or list slots that a row tile walks, in a sequence of up to so many queries."""
         if self.indices:
             return self.indices.shape[-1]
-        return min(
-            self.key_bound, self.window_left + self.q_len if self.max_visible is None else self.max_visible
-        )
+        return min(self.key_bound, self.window_left + q_len if self.max_visible is None else self.max_visible)

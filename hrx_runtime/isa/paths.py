@@ -17,6 +17,8 @@ CHANNEL_BYTES = {
 }
 MASK_SCAN_ROWS = 8
 """That one pass of `sight_key`'s unrolled loop reads."""
+PAGE_RUN_KEYS = 16
+"""A scan finds one place for so many keys, where the page size is a multiple of that."""
 # Work that is done once for a call is shared out as for 512 queries with 32:8 heads.
 MASK_READERS = 32
 KEY_READERS = 2048
@@ -83,12 +85,12 @@ def _paths(kernel: Instance, loop: HotLoop, kernels: dict[str, Figures]) -> Iter
         )
         return Path(kernel, cache_format, loop.wmma_cycles, issue, lds)
 
-    # In a scan each thread takes one key, or one word of the summary.
+    # In a scan each thread takes one key, one run of a page's keys, or one word of the summary.
     scans = kernel.constants["keys"] / kernel.threads
     prefill = kernel.group.startswith("attention_prefill")
     for cache_format in loop.turns:
         yield _name(cache_format, "dense"), path(cache_format, "adjacent", {})
-        yield _name(cache_format, "paged"), path(cache_format, "scattered", {"scan": scans})
+        yield _name(cache_format, "paged"), path(cache_format, "scattered", {"scan": scans / PAGE_RUN_KEYS})
         if prefill:
             copied = replace(dense_path(kernel, kernels), cache_format=cache_format, repacked=True)
             yield _name(cache_format, "repacked"), copied

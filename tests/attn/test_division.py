@@ -1,10 +1,11 @@
 """Dividing the work fills the card within a bounded workspace, and no way of doing it changes a bit."""
 
+import re
 from itertools import product
 
 import numpy as np
 import pytest
-from cache_layouts import offsets, packed
+from cache_layouts import offsets, packed, paged, random_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOAT8, assert_accurate, assert_same_bits, each_16_bit_type, each_type, normal, random_qkv
@@ -12,6 +13,7 @@ from support import FLOAT8, assert_accurate, assert_same_bits, each_16_bit_type,
 import hrx_runtime as hrx
 from hrx_runtime import _native
 from hrx_runtime.attn import division, prepasses
+from hrx_runtime.attn import launches as launching
 from hrx_runtime.attn.api import ATTENTION
 from hrx_runtime.attn.request import AttentionRequest
 from hrx_runtime.cache.reference import quantise_blocks
@@ -29,8 +31,8 @@ def described(arrays):
     }
 
 
-def plan_for(architecture, **arrays):
-    options = (None, True, (-1, -1), 0.0, None, 1.0, 1.0, False)
+def plan_for(architecture, window_left=-1, **arrays):
+    options = (None, True, (window_left, -1), 0.0, None, 1.0, 1.0, False)
     return ATTENTION.plan(described(arrays), options, target_for(architecture))
 
 
@@ -113,13 +115,16 @@ def test_splits_never_fall_as_a_cache_grows_or_rise_with_the_queries(kernel, row
     heads=st.sampled_from([(1, 1), (8, 2), (21, 3), (160, 1)]),
     kernel=st.sampled_from(["decode_d64", "prefill_d64", "wide"]),
     capacity=st.sampled_from([1 << 30, 3000]),
+    window=st.sampled_from([1 << 30, 120, 1020]),
 )
-def test_the_hosts_bounds_hold_for_any_packed_lengths(lengths, heads, kernel, capacity):
+def test_the_hosts_bounds_hold_for_any_packed_lengths(lengths, heads, kernel, capacity, window):
     tokens, keys = np.sum(lengths, 0).tolist()
     offsets = ("int32", (len(lengths) + 1,))
     arrays = {"q": ("float16", (tokens, heads[0], 64)), "k": ("float16", (keys, heads[1], 64))}
     operands = described(arrays | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets})
-    request = AttentionRequest(**operands, k_format=CacheFormat.PLAIN, sequences=len(lengths), scale=1.0)
+    request = AttentionRequest(
+        **operands, k_format=CacheFormat.PLAIN, sequences=len(lengths), scale=1.0, window_left=window
+    )
     shares = {
         "d": division.Share(max_q_len=15),
         "p": division.Share(min_q_len=3),
@@ -138,7 +143,9 @@ def test_the_hosts_bounds_hold_for_any_packed_lengths(lengths, heads, kernel, ca
         if not share.min_q_len <= q_len <= share.max_q_len:
             continue
         tiles = divided.tiles(q_len)
-        splits = _native.attention_split_limit(rule, kv_len, q_len * request.head_ratio, tiles * heads[1])
+        seen = min(kv_len, window + q_len)
+        splits = _native.attention_split_limit(rule, seen, q_len * request.head_ratio, tiles * heads[1])
+        assert splits <= divided.splits
         own_round = earlier // bounds.round_turns if splits > 1 else 0
         turns[own_round] += tiles * splits
         slots[own_round] += q_len * splits * (splits > 1)
@@ -146,6 +153,36 @@ def test_the_hosts_bounds_hold_for_any_packed_lengths(lengths, heads, kernel, ca
     assert turns[0] <= bounds.unsplit_turns + bounds.split_turns
     assert (turns[1:] <= bounds.split_turns).all()
     assert slots.max() <= bounds.split_slots
+
+
+@pytest.mark.parametrize("architecture", ["gfx1100", "sm_90"])
+def test_a_windows_decodes_are_planned_alike_beside_a_short_prompt_and_a_long_one(architecture):
+    def decode_groups(tokens, window_left):
+        cache = ("float16", (4096, 16, 2, 64))
+        layout = {"block_table": ("int32", (4, 1024)), "kv_lens": ("int32", (4,))}
+        queries = {"q": ("float16", (tokens, 8, 64)), "cu_seqlens_q": ("int32", (5,))}
+        steps = plan_for(architecture, window_left, k=cache, v=cache, **layout, **queries).steps
+        (decode,) = (step for step in steps if re.search("decode|cluster", step.kernel.name))
+        return decode.groups
+
+    assert decode_groups(8192, 127) == decode_groups(256, 127) < decode_groups(8192, -1)
+
+
+@pytest.mark.parametrize("q_len", [1, 20])
+@pytest.mark.parametrize(("storage", "d"), [(np.float16, 64), ("q8_0", 128), (np.float32, 8)], ids=str)
+@pytest.mark.parametrize(("page_size", "first_key"), [(16, 0), (48, 80), (16, 8), (24, 0)])
+def test_one_workgroup_finds_its_pages_past_the_first_scan(
+    backend, rng, retune, q_len, storage, d, page_size, first_key
+):
+    """A scan covers 4,096 keys where pages hold whole runs of 16 from the first visible one, or else 256."""
+    retune(launching, "split_rule", lambda *_: division.SplitRule())
+    keys = 4290
+    q = normal(rng, (1, q_len, 1, d), np.float32)
+    k, v = (random_cache(rng, (1, keys, 1, d), storage)[0] for _ in "kv")
+    options = {"window_size": (keys - q_len - first_key, 0)}
+    *pools, layout = paged(rng, (k, v), [keys], page_size)
+    assert not launches(backend, "merge", q, *pools, **layout, **options)
+    assert_same_bits(backend.attention(q, *pools, **layout, **options), backend.attention(q, k, v, **options))
 
 
 @each_type
@@ -368,6 +405,24 @@ def test_a_masks_summary_changes_no_bit(backend, rng, retune, keys, window, addi
     retune(prepasses, "SUMMARY_BYTES", 0)
     assert launches(backend, "summarise", q, k, v, **options) == 0
     assert_same_bits(backend.attention(q, k, v, **options), summarised)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(("q_len", "summaries"), [(1, 0), (16, 0), (16, 1)])
+@pytest.mark.parametrize("first_key", [0, 21])
+def test_no_lone_key_is_passed_over_with_the_hidden_ones(
+    backend, rng, retune, d, q_len, summaries, first_key
+):
+    """Up to 32 words of 32 hidden keys go at once, within a scan of 256 keys or a summary of 8,192."""
+    retune(launching, "split_rule", lambda *_: division.SplitRule())
+    retune(prepasses, "SUMMARY_BYTES", summaries * MIB)
+    shown = [47, 96, 144, 255, 512, 639, 1728, 2815, 3872, 4944, 8191, 8240, 8448, 9600]
+    q, k, v = random_qkv(rng, q_len, first_key + 9700, heads=(2, 2), d=d)
+    mask = np.zeros((q_len, k.shape[1]), bool)
+    mask[:, first_key + np.array(shown)] = True
+    options = {"mask": mask, "window_size": (9700 - q_len, 0)}
+    assert launches(backend, "summarise", q, k, v, **options) == summaries
+    assert_accurate(backend, q, k, v, **options)
 
 
 @pytest.mark.parametrize("true_byte", [1, 2, 128])

@@ -54,11 +54,14 @@ def test_blocks_are_read_as_gguf_reads_them(rng, storage, d):
     np.testing.assert_array_equal(out, gguf.dequantize(v, kind).astype(FLOAT16))
 
 
-@pytest.mark.parametrize("d", [8, 4], ids=["matrix units", "general"])
-def test_every_fp8_value(backend, d):
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("d", [32, 8, 4], ids=["whole blocks", "odd rows", "general"])
+@pytest.mark.parametrize("nan_channels", [[], [0], [3]], ids=str)
+def test_every_fp8_value(backend, dtype, d, nan_channels):
     v = np.arange(256, dtype=np.uint8).repeat(d).view(FLOAT8).reshape(256, 1, 1, d)
-    out = backend.attention(np.zeros(v.shape, FLOAT32), np.zeros_like(v), v)
-    np.testing.assert_allclose(out, v.astype(FLOAT32), rtol=1e-6)
+    v[..., nan_channels] = np.nan
+    out = backend.attention(np.zeros(v.shape, dtype), np.zeros_like(v), v)
+    np.testing.assert_allclose(out.astype(FLOAT32), v.astype(FLOAT32), rtol=1e-6)
 
 
 def test_8_bit_scales(backend):
@@ -82,11 +85,12 @@ def test_hidden_rows_are_inert(backend, rng, storage, q_len, d):
 
 
 @each_kernel
-def test_a_later_block_past_the_float16_limit_leaves_earlier_rows_alone(backend, rng, q_len):
+@pytest.mark.parametrize("scale", [516, -516])
+def test_a_later_block_past_the_float16_limit_leaves_earlier_rows_alone(backend, rng, q_len, scale):
     q = normal(rng, (1, q_len, 2, 32), FLOAT32)
     k, v = (random_cache(rng, (1, 50, 1, 32), "q8_0")[0] for _ in "kv")
     expected = backend.attention(q, k, v, causal=True)
-    v[0, -1, 0, :2], v[0, -1, 0, 2:] = np.float16([516]).view(np.uint8), 127
+    v[0, -1, 0, :2], v[0, -1, 0, 2:] = np.float16([scale]).view(np.uint8), 127
     out = backend.attention(q, k, v, causal=True)
     assert_same_bits(out[:, :-1], expected[:, :-1])
     assert np.isfinite(out).all()

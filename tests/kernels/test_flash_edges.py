@@ -24,18 +24,19 @@ def test_scores_that_rise_by_about_the_slack(backend, rng, dtype, q_len, step_bi
 @pytest.mark.parametrize(
     ("storages", "d"),
     [
-        *(((storage, storage), d) for storage in QUANTIZED for d in (96, 288)),
+        *(((storage, storage), d) for storage in QUANTIZED for d in (96, 128, 288, 384)),
         *((("fp8", "fp8"), d) for d in (72, 392)),
         *((("fp8", FLOAT16), d) for d in (24, 392)),
     ],
     ids=str,
 )
 def test_quantized_rows_at_any_even_address_between_nans(backend, rng, q_len, storages, d):
-    """Loads are 16 bytes wide, whatever a row's alignment and wherever it ends."""
+    """The width of NVIDIA's loads follows from the rows' alignment and length."""
     q = normal(rng, (1, q_len, 2, d))
     (k, k_values), (v, v_values) = (random_cache(rng, (1, 70, 1, d), storage) for storage in storages)
     out = backend.attention(q, k, v)
     assert nmse(out, attention_reference(q, k_values, v_values)[0]) < NMSE_BOUNDS["float16"]
-    padded = poison((1, 70, 1, k.shape[-1] + 6), k.dtype)
-    padded[..., 2:-4] = k
-    assert_same_bits(backend.attention(q, padded[..., 2:-4], v), out)
+    for before, after in ((2, 4), (4, 4), (8, 8)):
+        padded = poison((1, 70, 1, before + k.shape[-1] + after), k.dtype)
+        padded[..., before:-after] = k
+        assert_same_bits(backend.attention(q, padded[..., before:-after], v), out)

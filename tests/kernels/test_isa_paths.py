@@ -38,6 +38,7 @@ def test_every_path_is_found_and_costs_more_than_the_dense_one(kernels):
         assert list(found) == [one + way for one in formats for way in ways] + masks, name
         assert found[f"{formats[0]}dense"].issue_cycles == loop.issue_cycles, name
         assert all(issue > 0 for issue, _ in loop.extras.values()), name
+        assert loop.extras["scan"][1] > 0, name  # it stores its findings, unless its inner loop was missed
         for one in formats:
             dense, paged = found[f"{one}dense"], found[f"{one}paged"]
             assert paged.issue_cycles > dense.issue_cycles, name
