@@ -3,6 +3,8 @@
 
 #include "arch/nvidia_intrinsics.h"
 
+#include "arch/base.h"
+
 #define HRX_SIDE_PATH(name)
 
 namespace hrx {
@@ -85,8 +87,8 @@ struct LooseBlock {
     row_alignment % sizeof(uint2) ? start_all(false) : start_all(true);
   }
 
-  HRX_DEVICE void start(const char* address, int words, bool wide) {
-    wide ? start_wide(address, words) : start_narrow(address, words);
+  HRX_DEVICE void start(const SourceRow& row, u32 before_bytes, int words, bool wide) {
+    wide ? start_wide(row, before_bytes, words) : start_narrow(row.address(before_bytes), words);
   }
   HRX_DEVICE void clear(u32 first_levels) {
     HRX_UNROLL
@@ -107,14 +109,17 @@ struct LooseBlock {
 
   HRX_DEVICE u32 own(int index) const { return raw[kFlags] & kSpareWord ? raw[index + 1] : raw[index]; }
 
-  // It reads six more bytes, which lie in the same row.
-  HRX_DEVICE void start_wide(const char* address, int words) {
-    const u32 spare_bytes = reinterpret_cast<u64>(address) & 6;
+  // It reads six more bytes, which lie in the same row. L1 needs them only until the last of these loads, and
+  // what L2 fetches around them is another head's, whose workgroup runs beside this one.
+  HRX_DEVICE void start_wide(const SourceRow& row, u32 before_bytes, int words) {
+    const u32 spare_bytes = before_bytes & 6;
+    const uint2* pairs = reinterpret_cast<const uint2*>(row.address(before_bytes & ~7u));
     HRX_UNROLL
     for (int i = 0; i < 5; ++i) {
       if (i > 2 && words == 4) continue;
-      const uint2 pair = reinterpret_cast<const uint2*>(address - spare_bytes)[i];
-      raw[2 * i] = pair.x, raw[2 * i + 1] = pair.y;
+      asm volatile("ld.global.L1::evict_first.L2::256B.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(raw[2 * i]), "=r"(raw[2 * i + 1])
+                   : "l"(pairs + i));
     }
     raw[kFlags] = spare_bytes * 8;
   }

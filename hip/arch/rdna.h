@@ -114,7 +114,8 @@ struct LooseBlock {
     start_all(true);
   }
 
-  HRX_DEVICE void start(const char* address, int words, bool /* wide */) {
+  HRX_DEVICE void start(const SourceRow& row, u32 before_bytes, int words, bool /* wide */) {
+    const char* address = row.address(before_bytes);
     load_unaligned<1>(raw + 8, address);  // a load into half a register would be waited for at once
     load_unaligned<4>(raw, address + sizeof(u16));
     if (words > 4) load_unaligned<4>(raw + 4, address + sizeof(u16) + kChunkBytes);
