@@ -47,11 +47,12 @@ def measure(case: Case, replays: int, limits: Limits) -> Row:
                     if isinstance(refusal, torch.OutOfMemoryError)
                     else str(refusal).partition("\n")[0]
                 )
-    times = device_microseconds(list(captured.values()), replays)
-    peers = {
-        name: Timing(microseconds, contenders[name].error(captured[name].result))
-        for name, microseconds in zip(captured, times, strict=True)
-    }
+    # Our two paths never share a round: right after the same kernels, a call is some 5 microseconds faster.
+    times: dict[str, float] = {}
+    for left_out in (OURS, DEFAULT_PATH) if DEFAULT_PATH in captured else (None,):
+        names = [name for name in captured if name != left_out]
+        times |= zip(names, device_microseconds([captured[name] for name in names], replays), strict=True)
+    peers = {name: Timing(times[name], contenders[name].error(captured[name].result)) for name in captured}
     ours = peers.pop(OURS)
     for name in [name for name, peer in peers.items() if not peer.error < WRONG_PEER * contest.error_bound]:
         refusals[name] = f"its result is wrong, with an error of {peers.pop(name).error:.2g}"
