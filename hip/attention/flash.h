@@ -43,8 +43,10 @@ struct Flash {
       HRX_NO_UNROLL
       for (int step = 0; step < Shape::kKeySteps; ++step) {
         const int first_key = wave_key + step * Shape::kKeyWaves * Shape::kWaveKeys;
-        // Waves that share channels meet at a barrier, so none of them may leave early.
-        if (Shape::kChannelWaves == 1 && !rules.some_row_sees(tile, first_key)) continue;
+        if (Shape::kWavesMayIdle && !rules.some_row_sees(tile, first_key)) {
+          if (Shape::kChannelWaves > 1) barrier_across_roles();  // that of add_other_channels
+          continue;
+        }
         auto scores = multiply.scores(q, k, first_key);
         if constexpr (Shape::kChannelWaves > 1) multiply.add_other_channels(scores, shared.score_parts.value);
         const bool hiding = rules.apply(p, work, tile, first_key, scores);

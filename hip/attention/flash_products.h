@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/read_ahead.h"
+#include "arch/roles.h"
 #include "attention/flash_shape.h"
 
 namespace hrx::attention {
@@ -35,7 +36,7 @@ class Products {
   // The parts add in a tree of pairs, so every wave goes on with the same scores, and none reads its own.
   static HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& parts) {
     scores.pass_on(parts[Shape::own_wave()]);
-    barrier();
+    barrier_across_roles();
     HRX_UNROLL
     for (int chunk = 0; chunk < Scores::kLaneChunks; ++chunk) {
       float sums[4][Shape::kChannelWaves];  // by the bits in which a wave's number differs from this one's

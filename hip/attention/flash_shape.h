@@ -28,6 +28,8 @@ struct FlashShape {
   static constexpr int kThreads = kWaves * kWaveSize;
   static constexpr int kRows = Config::rows;
   static constexpr int kKeys = Config::keys;
+  // Whether it pays to ask if a wave's rows see its keys. With one wave of rows, that is only at the ends.
+  static constexpr bool kWavesMayIdle = kRowWaves > 1 || kChannelWaves == 1;
   static_assert(kThreads == Config::threads && (kKeySteps == 1 || kChannelWaves == 1));
 
   // LDS tiles are whole 128-byte lines wide.

@@ -51,6 +51,16 @@ def test_mla_reads_its_values_with_its_keys(rng):
     assert count(lambda: hrx.attention(q, k, k[..., :512]), k).global_bytes == k.nbytes
 
 
+@pytest.mark.parametrize(("d", "dv", "tile_rows"), [(128, 128, 128), (256, 256, 64), (576, 512, 32)])
+def test_waves_without_rows_read_no_operands(rng, d, dv, tile_rows):
+    k = normal(rng, (1, 128, 1, d))
+    half, whole = (
+        count_further_keys(normal(rng, (1, rows, 1, d)), k, k[..., :dv]).lds_accesses
+        for rows in (tile_rows // 2, tile_rows)
+    )
+    assert half < 0.7 * whole  # all waves still store the keys
+
+
 def test_rows_past_one_tile_read_the_keys_again(rng):
     q, k = normal(rng, (1, 3, 8, 64)), normal(rng, (1, 64, 1, 64))
     assert count(lambda: hrx.attention(q, k, k.copy()), k).global_bytes == 2 * k.nbytes
