@@ -38,9 +38,8 @@ class QuantizedCopy {
       HRX_SIDE_PATH("blocks");
       const int words = way == kQ8 ? 8 : 4;
       LooseBlock::choose_loads(row_alignment_, [&](bool wide) HRX_INLINE_LAMBDA {
-        for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block) HRX_INLINE_LAMBDA {
-          held.start(row, block * (2 + 4 * words), words, wide);
-        });
+        for_each_row([&](LooseBlock& held, const SourceRow& row, u32 block)
+                         HRX_INLINE_LAMBDA { held.start(row, block * (2 + 4 * words), words, wide); });
       });
     }
     if (way_ == kFp8) {
