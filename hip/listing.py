@@ -216,8 +216,9 @@ def attention_cycles(loop: Loop) -> dict[str, Any]:
     if "adjacent tile" not in loop.side_paths:
         return {"turns": {}, "extras": {}}
     formats = QUANTIZED_FORMATS if "blocks" in loop.side_paths else {"16-bit": set()}
+    paged = {"adjacent tile", "own page"} if "own page" in loop.side_paths else {"scattered tile"}
     turns = {
-        name: {keys: loop.cycles(own | {f"{keys} tile"}) for keys in ("adjacent", "scattered")}
+        name: {"adjacent": loop.cycles(own | {"adjacent tile"}), "scattered": loop.cycles(own | paged)}
         for name, own in formats.items()
     }
     extras = {}

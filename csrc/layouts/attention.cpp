@@ -26,7 +26,8 @@ HRX_DECLARE_LAYOUT(SplitRule, HRX_MEMBER(most_groups), HRX_MEMBER(least_groups),
                    HRX_MEMBER(short_bits), HRX_MEMBER(short_splits), HRX_MEMBER(short_rows),
                    HRX_MEMBER(keys_for_each_group), HRX_MEMBER(long_keys));
 HRX_DECLARE_LAYOUT(Share, HRX_MEMBER(tile_rows), HRX_MEMBER(splitting), HRX_MEMBER(min_q_len),
-                   HRX_MEMBER(max_q_len), HRX_MEMBER(thin_q_len), HRX_MEMBER(takes_thin));
+                   HRX_MEMBER(max_q_len), HRX_MEMBER(thin_q_len), HRX_MEMBER(thin_keys),
+                   HRX_MEMBER(takes_thin));
 HRX_DECLARE_LAYOUT(AttentionParams, HRX_MEMBER(whole_heads), HRX_MEMBER(plain_out), HRX_MEMBER(work_items),
                    HRX_MEMBER(head_ratio), HRX_MEMBER(by_head_ratio), HRX_MEMBER(by_kv_heads),
                    HRX_MEMBER(window_left), HRX_MEMBER(window_right), HRX_MEMBER(scale), HRX_MEMBER(v_scale),

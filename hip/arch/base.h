@@ -85,6 +85,17 @@ struct SourceRow {
   HRX_DEVICE const char* address(u32 ahead_bytes = 0) const { return start + (own_bytes + ahead_bytes); }
 };
 
+// A row that is to be read later. Rows are aligned to two bytes, so the lowest bit can say that it is live.
+struct RowPlace {
+  u64 bits;
+
+  static HRX_DEVICE RowPlace of(const SourceRow& row, const char* origin) {
+    return {static_cast<u64>(row.address() - origin) | row.live};
+  }
+  HRX_DEVICE bool live() const { return bits % 2; }
+  HRX_DEVICE const char* address(const char* origin) const { return origin + static_cast<i64>(bits - 1); }
+};
+
 // What a TileCopy leaves in a live row's chunks past its last. Any of the row's own may cost less than zeros.
 enum class Padding { zeros, finite };
 

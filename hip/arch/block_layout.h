@@ -34,17 +34,6 @@ struct BlockLayout {
   }
   static HRX_DEVICE int first_run(int pair_index) { return block(pair_index) * kBlockRuns; }
 
-  // Past the end of the rows, the last block is read again.
-  struct ReadBlocks {
-    u32 of_pair[kPairs];
-
-    HRX_DEVICE explicit ReadBlocks(int live_runs) {
-      HRX_UNROLL
-      for (int i = 0; i < kPairs; ++i)
-        of_pair[i] = lesser<u32>(block(i), greater(live_runs - 1, 0) / kBlockRuns);
-    }
-  };
-
   // A tile that stores adjacent rows together gets those.
   static HRX_DEVICE int first_row(bool of_columns) {
     return kColumnsDiffer && of_columns ? 2 * pair() : spread_row();

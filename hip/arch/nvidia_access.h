@@ -23,6 +23,8 @@ HRX_DEVICE int pinned_uniform(int value) { return value; }
 HRX_DEVICE int agreed(int value) { return __shfl_sync(kAllLanes, value, 0); }
 // The same for a loop's invariant, which ptxas would otherwise compute again in each turn.
 HRX_DEVICE int invariant(int value) { return agreed(value ^ threadIdx.x % 32); }
+// And for one that differs between lanes, which would start with a wait for the thread's number.
+HRX_DEVICE int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 // On sm_90, each use of the workgroup's LDS would wait for the special register that locates it.
 template <class T>
 HRX_DEVICE T& invariant_lds(T& lds) {
@@ -36,10 +38,14 @@ HRX_DEVICE float relu(float x) {
   return x;
 }
 
+HRX_DEVICE u32 low_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x5410); }
+HRX_DEVICE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
+
 // A byte in the second byte of 32768.0 adds its value, which spares a slow conversion.
 constexpr float kByteBias = 32768;
 HRX_DEVICE float biased_byte(u32 word, int index) {
-  return bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 | index << 4));
+  // With the constant second, ptxas may load a register with the selector for each byte.
+  return bit_cast<float>(__byte_perm(0x47000000, word, 0x3040 + (index << 4)));
 }
 
 template <class T>
@@ -77,17 +83,19 @@ HRX_DEVICE u64 load_loose(const char* address) {
          __funnelshift_r(aligned[0], aligned[1], 16 * early);
 }
 
+template <class StartAll>
+HRX_DEVICE void choose_loose_loads(u32 row_alignment, const StartAll& start_all) {
+  row_alignment % sizeof(uint2) ? start_all(false) : start_all(true);
+}
+
 // Holds the aligned words that cover the block. L1 spends as long on a load of four bytes as on one of eight.
+template <int Words>
 struct LooseBlock {
+  static_assert(Words == 8, "parts of blocks go through LooseRows");
   static constexpr int kWords = 11;
   u32 raw[kWords];
 
-  template <class StartAll>
-  static HRX_DEVICE void choose_loads(u32 row_alignment, const StartAll& start_all) {
-    row_alignment % sizeof(uint2) ? start_all(false) : start_all(true);
-  }
-
-  HRX_DEVICE void start(const SourceRow& row, u32 before_bytes, int words, bool wide) {
+  HRX_DEVICE void start(const SourceRow& row, u32 before_bytes, u32, int words, bool wide) {
     wide ? start_wide(row, before_bytes, words) : start_narrow(row.address(before_bytes), words);
   }
   HRX_DEVICE void clear(u32 first_levels) {

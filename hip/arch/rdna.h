@@ -17,6 +17,8 @@ constexpr int kRowSlots = 1;
 // A value that all lanes share. They call this together.
 HRX_DEVICE int agreed(int value) { return wave_uniform(value); }
 HRX_DEVICE int invariant(int value) { return wave_uniform(value); }
+// One that differs between lanes, to be kept through a loop.
+HRX_DEVICE int kept(int value) { return value; }
 template <class T>
 HRX_DEVICE T& invariant_lds(T& lds) {
   return lds;
@@ -103,29 +105,33 @@ HRX_DEVICE u64 load_loose(const char* address) {
   return u64{words[1]} << 32 | words[0];
 }
 
-// A 16-bit scale and the 4 or 8 words after it, from such an address. start() does not wait for them.
+// Calls `start_all(wide)`. Where loads must be aligned, rows of some alignments allow wider ones.
+template <class StartAll>
+HRX_DEVICE void choose_loose_loads(u32 /* row_alignment */, const StartAll& start_all) {
+  start_all(true);
+}
+
+// A block's 16-bit scale and `Words` of its levels, from such an address. start() does not wait for them.
+template <int Words>
 struct LooseBlock {
-  static constexpr int kWords = 9;
-  u32 raw[kWords];
+  u32 raw[Words + 1];
 
-  // Calls `start_all(wide)`. Where loads must be aligned, rows of some alignments allow wider ones.
-  template <class StartAll>
-  static HRX_DEVICE void choose_loads(u32 /* row_alignment */, const StartAll& start_all) {
-    start_all(true);
+  // Of 8 words, it may read only 4.
+  HRX_DEVICE void start(const SourceRow& row, u32 scale_bytes, u32 skipped_bytes, int words,
+                        bool /* wide */) {
+    // A load into half a register would be waited for at once.
+    load_unaligned<1>(raw + Words, row.address(scale_bytes));
+    const char* levels = row.address(scale_bytes + skipped_bytes) + sizeof(u16);
+    load_unaligned<lesser(Words, 4)>(raw, levels);
+    if constexpr (Words > 4)
+      if (words > 4) load_unaligned<4>(raw + 4, levels + kChunkBytes);
   }
-
-  HRX_DEVICE void start(const SourceRow& row, u32 before_bytes, int words, bool /* wide */) {
-    const char* address = row.address(before_bytes);
-    load_unaligned<1>(raw + 8, address);  // a load into half a register would be waited for at once
-    load_unaligned<4>(raw, address + sizeof(u16));
-    if (words > 4) load_unaligned<4>(raw + 4, address + sizeof(u16) + kChunkBytes);
-  }
-  // A scale of 0, four words of `first_levels`, and zeros.
+  // A scale of 0, up to four words of `first_levels`, and zeros.
   HRX_DEVICE void clear(u32 first_levels) {
     HRX_UNROLL
-    for (int i = 0; i < kWords; ++i) raw[i] = i < 4 ? first_levels : 0;
+    for (int i = 0; i <= Words; ++i) raw[i] = i < lesser(Words, 4) ? first_levels : 0;
   }
-  HRX_DEVICE u16 scale() const { return raw[8]; }
+  HRX_DEVICE u16 scale() const { return raw[Words]; }
   HRX_DEVICE u32 word(int index) const { return raw[index]; }
 };
 

@@ -27,6 +27,14 @@ HRX_DEVICE void wave_barrier() {
 #endif
 }
 
+// As publish_copies(), for those that only the wave itself reads.
+HRX_DEVICE void publish_copies_in_wave() {
+#if defined(__CUDACC__)
+  wait_for_async_copies();
+#endif
+  wave_barrier();
+}
+
 // Keeps ptxas from putting later work before the stores above.
 HRX_DEVICE void issue_stores() {
 #if defined(__CUDACC__)

@@ -5,6 +5,14 @@
 
 namespace hrx::attention {
 
+// That kBlockChannels take.
+HRX_DEVICE int block_bytes(CacheFormat format) {
+  if (format == CacheFormat::plain) return kBlockChannels * sizeof(u16);
+  return format == CacheFormat::fp8    ? kBlockChannels
+         : format == CacheFormat::q8_0 ? kQ8BlockBytes
+                                       : kQ4BlockBytes;
+}
+
 // Every 8-bit and 4-bit format keeps a run in 8 adjacent bytes; the block formats add a float16 scale.
 struct RunPlace {
   u32 scale_byte, first_byte;
@@ -41,6 +49,13 @@ HRX_DEVICE u32 unsigned_levels(CacheFormat format, int run, u32 word) {
 }
 HRX_DEVICE int level_offset(CacheFormat format) { return format == CacheFormat::q8_0 ? 128 : 8; }
 
+// For values that are to be truncated to bfloat16: larger by what that takes on average, which leaves one
+// that it holds exactly as it is. The scale keeps 16 bits, so that its offset stays exact.
+HRX_DEVICE float lifted_scale(u16 bits) {
+  return bit_cast<float>(bit_cast<u32>(float16_to_float(bits) * (1 + 0x1.6p-9f)) & ~0xffu);
+}
+
+template <bool Lifted = false>
 HRX_DEVICE Run dequantize(CacheFormat format, int run, const RunBytes& bytes) {
   const auto& [words, scale_bits] = bytes;
   Run values;
@@ -50,12 +65,38 @@ HRX_DEVICE Run dequantize(CacheFormat format, int run, const RunBytes& bytes) {
     return values;
   }
   // The fused multiply-add takes the offset off exactly.
-  const float scale = float16_to_float(scale_bits), offset = -scale * (kByteBias + level_offset(format));
+  const float scale = Lifted ? lifted_scale(scale_bits) : float16_to_float(scale_bits);
+  const float offset = -scale * (kByteBias + level_offset(format));
   HRX_UNROLL
   for (int i = 0; i < kChunkSize; ++i) {
     values.value[i] = fused(biased_byte(unsigned_levels(format, run, words[i / 4]), i % 4), scale, offset);
   }
   return values;
+}
+
+// Whether widen_pair takes it. Blocks become float16 two neighbours at a time.
+template <class Element>
+HRX_DEVICE bool widens_any_pair(CacheFormat format) {
+  return format == CacheFormat::fp8 || Element::dtype == DType::bfloat16;
+}
+
+// A channel from each of two runs that lie alike in their rows, narrowed into one word.
+template <class Element, bool Truncates = false>
+HRX_DEVICE u32 widen_pair(CacheFormat format, int run, const RunBytes& low, int low_channel,
+                          const RunBytes& high, int high_channel) {
+  if (format == CacheFormat::fp8) {
+    return widen_fp8_pair<Element>(low.words[low_channel / 4], low_channel % 4, high.words[high_channel / 4],
+                                   high_channel % 4);
+  }
+  const float first = dequantize<Truncates>(format, run, low).value[low_channel];
+  const float second = dequantize<Truncates>(format, run, high).value[high_channel];
+  return Truncates ? high_halves(bit_cast<u32>(first), bit_cast<u32>(second))
+                   : pack_pair<Element>(first, second);
+}
+
+template <class Element>
+HRX_DEVICE bool may_need_care(CacheFormat format) {
+  return format == CacheFormat::fp8 || Element::dtype == DType::float16;
 }
 
 // Whether it holds a NaN of fp8's, or has a scale with which it could round past the largest float16.
@@ -65,7 +106,7 @@ HRX_DEVICE bool needs_care(CacheFormat format, const RunBytes& bytes) {
   const auto carried = [&](int i)
                            HRX_INLINE_LAMBDA { return (bytes.words[i] + 0x01010101) ^ bytes.words[i]; };
   if (format == CacheFormat::fp8) return (carried(0) | carried(1)) & 0x80808080;
-  return Element::dtype == DType::float16 && magnitude(float16_to_float(bytes.scale)) > 65504 / 128;
+  return may_need_care<Element>(format) && magnitude(float16_to_float(bytes.scale)) > 65504 / 128;
 }
 
 // 1 in each half of a pair of 16-bit floats whose magnitude is at least that of `least`.
@@ -73,26 +114,33 @@ HRX_DEVICE u32 halves_from(u32 pair, u16 least) {
   return ((pair & 0x7fff7fff) + (0x8000 - least) * 0x10001u) >> 15 & 0x10001;
 }
 
-// As `dequantize`, narrowed. Care that is not needed changes no bit.
+// Mends a widened pair, and changes no bit of one that needed no care.
+template <class Element>
+HRX_DEVICE void take_care(u32& pair, CacheFormat format) {
+  constexpr bool kFloat16 = Element::dtype == DType::float16;
+  constexpr u16 kWidenedNan = kFloat16 ? 0x5f80 : 0x43f0;  // 480, past fp8's largest number
+  if (format == CacheFormat::fp8) {
+    pair |= halves_from(pair, kWidenedNan) * 0x7fff;
+  } else if (kFloat16) {
+    pair -= halves_from(pair, 0x7c00);  // An Inf would reach rows that do not see it. A quiet NaN stays one.
+  }
+}
+
+// As `dequantize`, narrowed.
 template <class Element>
 HRX_DEVICE void dequantize_to(Chunk& to, CacheFormat format, int run, const RunBytes& bytes, bool careful) {
-  constexpr bool kFloat16 = Element::dtype == DType::float16;
   if (format == CacheFormat::fp8) {
-    constexpr u16 kWidenedNan = kFloat16 ? 0x5f80 : 0x43f0;  // 480, past the largest number
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      u32& pair = to.word[i];
-      pair = widen_fp8_pair<Element>(bytes.words[i / 2], i % 2 * 2, bytes.words[i / 2], i % 2 * 2 + 1);
-      if (careful) pair |= halves_from(pair, kWidenedNan) * 0x7fff;
+      to.word[i] = widen_fp8_pair<Element>(bytes.words[i / 2], i % 2 * 2, bytes.words[i / 2], i % 2 * 2 + 1);
+      if (careful) take_care<Element>(to.word[i], format);
     }
-  } else if constexpr (kFloat16) {
+  } else if constexpr (Element::dtype == DType::float16) {
     HRX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      u32& pair = to.word[i];
-      pair = scale_bytes_to_float16(unsigned_levels(format, run, bytes.words[i / 2]), i % 2 * 2,
-                                    level_offset(format), bytes.scale);
-      // An Inf would reach rows that do not see it. A quiet NaN stays one.
-      if (careful) pair -= halves_from(pair, 0x7c00);
+      to.word[i] = scale_bytes_to_float16(unsigned_levels(format, run, bytes.words[i / 2]), i % 2 * 2,
+                                          level_offset(format), bytes.scale);
+      if (careful) take_care<Element>(to.word[i], format);
     }
   } else {
     const Run values = dequantize(format, run, bytes);

@@ -65,7 +65,9 @@ HRX_HOST_OR_DEVICE u32 keys_in_each_split(u32 keys, u32 splits) {
   return ((keys - 1) / (splits * kGranule) + 1) * kGranule;
 }
 
-// A few queries on many keys, which a kernel that cannot split leaves to one that can.
-HRX_HOST_OR_DEVICE bool is_thin(u32 keys, u32 rows) { return keys > 1024 && keys / 4 > rows; }
+// A few queries on many keys, which a kernel that splits them too little leaves to another.
+HRX_HOST_OR_DEVICE bool is_thin(u32 keys, u32 rows, u32 thin_keys) {
+  return keys > thin_keys && keys / 4 > rows;
+}
 
 }  // namespace hrx::attention

@@ -35,7 +35,7 @@ struct Flash {
     const Queries<Shape> q(p, work, shared.passing_queries, shared.resident_queries);
     const ScoreRules<Shape> rules(p, work, shared.resident_queries.row_scales);
     OnlineSoftmax<Shape> softmax(scores_stay_unscaled(p) ? p.scale : 1);
-    const Products<Shape> multiply;
+    Products<Shape> multiply;
 
     const int wave_key = Shape::kKeyWaves > 1 ? invariant(Shape::first_key()) : 0;
     KeyStream<Shape> stream(p, work, shared.keys_and_values, shared.scan);

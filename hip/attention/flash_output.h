@@ -1,9 +1,10 @@
 // Hands a workgroup's results to the epilogue. They pass through LDS, where the waves that shared a tile's
-// keys are merged and the accumulators' lane layout becomes runs of adjacent channels. A plain result of
-// waves that share no keys goes straight from their registers, with the same bits.
+// keys are merged and the accumulators' lane layout becomes runs of adjacent channels. A plain result goes
+// straight from their registers, with the same bits, where those hold whole runs of it.
 #pragma once
 
 #include "attention/epilogue.h"
+#include "attention/flash_own_keys.h"
 #include "attention/flash_shape.h"
 #include "attention/flash_softmax.h"
 
@@ -12,7 +13,7 @@ namespace hrx::attention {
 template <class Shape>
 struct FlashOutput {
   static constexpr int kPassChannels =
-      Shape::kRows * Shape::kKeyWaves <= 64 && Shape::kValueDim % 128 == 0 ? 128 : 64;
+      (Shape::kOwnsKeys || Shape::kRows * Shape::kKeyWaves <= 64) && Shape::kValueDim % 128 == 0 ? 128 : 64;
   static constexpr int kPassRuns = kPassChannels / kChunkSize;
   static_assert(Shape::kRows <= Shape::kThreads);
 
@@ -21,7 +22,8 @@ struct FlashOutput {
   float factors[Shape::kKeyWaves][Shape::kRows];
 
   HRX_DEVICE void write(const AttentionParams& p, const Work& work, OnlineSoftmax<Shape>& softmax) {
-    if (Shape::kKeyWaves == 1 && p.plain_out && work.split < 0) return write_plain(p, work, softmax);
+    if (Shape::kKeyWaves == 1 && !Shape::kOwnsKeys && p.plain_out && work.split < 0)
+      return write_plain(p, work, softmax);
     HRX_UNROLL
     for (int row = 0; row < Rows::kRows; ++row) {
       const SoftmaxState state = softmax.state(row);
@@ -34,7 +36,14 @@ struct FlashOutput {
     HRX_NO_UNROLL
     for (int first_channel = 0; first_channel < channels; first_channel += kPassChannels) {
       if (first_channel > 0) barrier();
-      deposit(softmax, first_channel);
+      HRX_UNROLL
+      for (int row = 0; row < Rows::kRows; ++row) {
+        if constexpr (Shape::kOwnsKeys) {
+          if (own_row(row) < work.rows) deposit_across_tiles(softmax.values, row, first_channel);
+        } else {
+          deposit(softmax.values, row, first_channel);
+        }
+      }
       barrier();
       HRX_NO_UNROLL
       for (int item = thread_index(); item - lane_index() < work.rows * kPassRuns; item += Shape::kThreads) {
@@ -100,14 +109,29 @@ struct FlashOutput {
     }
   }
 
-  HRX_DEVICE void deposit(OnlineSoftmax<Shape>& softmax, u32 first_channel) {
+  HRX_DEVICE void deposit(typename Shape::Values& sums, int row, u32 first_channel) {
+    float* own = values[Shape::key_wave()][own_row(row)] + accumulator_column(lane_index(), 0);
+    sums.each_in_row(row, 0, [&](float x, int column) HRX_INLINE_LAMBDA {
+      const u32 tile_channel = Shape::first_channel() + column / kTileSize * kTileSize - first_channel;
+      if (tile_channel < kPassChannels) own[tile_channel + column % kTileSize] = x;
+    });
+  }
+
+  // Where waves own their keys, adjacent channels stand in one column of adjacent tiles.
+  HRX_DEVICE void deposit_across_tiles(typename Shape::Values& sums, int row, u32 first_channel) {
+    const u32 wave_channel = Shape::first_channel() - first_channel;
+    if (wave_channel >= kPassChannels) return;
+    float* own = values[Shape::key_wave()][own_row(row)] + wave_channel +
+                 Dealing<Shape, true>::first_channel_of(accumulator_column(lane_index(), 0));
     HRX_UNROLL
-    for (int row = 0; row < Rows::kRows; ++row) {
-      float* own = values[Shape::key_wave()][own_row(row)] + accumulator_column(lane_index(), 0);
-      softmax.values.each_in_row(row, 0, [&](float x, int column) HRX_INLINE_LAMBDA {
-        const u32 tile_channel = Shape::first_channel() + column / kTileSize * kTileSize - first_channel;
-        if (tile_channel < kPassChannels) own[tile_channel + column % kTileSize] = x;
-      });
+    for (int i = 0; i < Accumulator::kElements * Shape::kChannelTiles / 4; ++i) {
+      const int e = i % Accumulator::kElements, tile = i / Accumulator::kElements * 4;
+      if (row_slot(e) != row % kRowSlots) continue;
+      Chunk chunk;
+      HRX_UNROLL
+      for (int w = 0; w < 4; ++w) chunk.word[w] = bit_cast<u32>(sums[row / kRowSlots][tile + w].value[e]);
+      reinterpret_cast<Chunk&>(own[Dealing<Shape, true>::first_channel_of(accumulator_column(0, e)) + tile]) =
+          chunk;
     }
   }
 

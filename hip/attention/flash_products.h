@@ -13,12 +13,14 @@ class Products {
   using Scores = typename Shape::Scores;
 
  public:
-  // Where waves that divide the channels leave their parts of the scores.
-  using ScoreParts = typename Scores::Passing[Shape::kWaves];
+  // Where waves that divide the channels leave their parts of the scores. Those that own their keys meet only
+  // there, so they use two places in turn.
+  using ScoreParts = typename Scores::Passing[Shape::kOwnsKeys ? 2 : 1][Shape::kWaves];
 
   HRX_DEVICE Products() {
-    // gfx11 would otherwise clear eight registers for each tile. Wider heads have none to spare.
-    if constexpr (Shape::kHeadDim <= 256) settle(zeros_.value);
+    // gfx11 would otherwise clear eight registers for each tile. Some shapes have none to spare.
+    if constexpr (Shape::kOwnsKeys ? Shape::kHeadDim <= 128 && Shape::kRowTiles == 1 : Shape::kHeadDim <= 256)
+      settle(zeros_.value);
   }
 
   // Q * K^T over this wave's keys and channels.
@@ -29,12 +31,13 @@ class Products {
           return k.right_operand(first_key + key_tile * kTileSize, Shape::first_depth() + step * kTileSize);
         });
     Scores sums = Scores::all(zeros_);
-    add_product<Element, Shape::kDepthTiles>(sums, q, keys);
+    add_product<Shape::kDepthTiles>(sums, q, keys);
     return sums;
   }
 
   // The parts add in a tree of pairs, so every wave goes on with the same scores, and none reads its own.
-  static HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& parts) {
+  HRX_DEVICE void add_other_channels(Scores& scores, ScoreParts& places) {
+    auto& parts = places[place_ ^= Shape::kOwnsKeys];
     scores.pass_on(parts[Shape::own_wave()]);
     barrier_across_roles();
     HRX_UNROLL
@@ -68,14 +71,15 @@ class Products {
     if (kZeroProductsMoveSums && hiding) {
       HRX_SIDE_PATH("hidden scores");
       auto own_columns = read_ahead<Shape::kKeyTiles, Shape::kChannelTiles, 0>(column);
-      add_product<Element, Shape::kKeyTiles, true>(sums, left, own_columns);
+      add_product<Shape::kKeyTiles, true>(sums, left, own_columns);
       done = pinned_uniform(true);
     }
-    if (!done) add_product<Element, Shape::kKeyTiles>(sums, left, columns);
+    if (!done) add_product<Shape::kKeyTiles>(sums, left, columns);
   }
 
  private:
   Accumulator zeros_ = {};
+  int place_ = 0;
 };
 
 }  // namespace hrx::attention

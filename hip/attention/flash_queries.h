@@ -1,6 +1,7 @@
 // A workgroup's queries, as the left operands of its waves: from registers, or else from LDS.
 #pragma once
 
+#include "attention/flash_own_keys.h"
 #include "attention/flash_shape.h"
 #include "attention/work.h"
 
@@ -55,10 +56,36 @@ class Queries {
     const int live_chunks = p.q.extent[kChannel] / kChunkSize;
     if (HRX_RARELY(p.q.dtype == DType::float32)) {
       narrow_rows(locate_row, live_chunks, tile, row_scales);
+    } else if constexpr (Shape::kOwnsKeys) {
+      copy_by_words(locate_row, live_chunks, tile);
     } else {
       TileCopy<Tile, Shape::kThreads> copy;
       copy.start(tile, locate_row, live_chunks);
       copy.finish(tile);
+    }
+  }
+
+  // Where a word of a row stands for waves that own their keys.
+  static HRX_DEVICE u32& own_word(Tile& tile, int row, u32 chunk, int word) {
+    const u32 column = Dealing<Shape, false>::column_of_query(chunk * kChunkSize + 2 * word);
+    return tile.chunk(row, column / kChunkSize).word[column % kChunkSize / 2];
+  }
+
+  template <class Source>
+  static HRX_DEVICE void copy_by_words(const Source& source, int live_chunks, Tile& tile) {
+    constexpr int kLanes = Shape::kThreads / Shape::kRows, kWords = 4 * Tile::kChunks / kLanes;
+    const int row = static_cast<u32>(thread_index()) / kLanes;
+    const Chunk* chunks = reinterpret_cast<const Chunk*>(source(row, 0).address());
+    LateCopy<u32> copies[kWords];
+    HRX_UNROLL
+    for (int i = 0; i < 2 * kWords; ++i) {
+      const int chunk = static_cast<u32>(thread_index()) % kLanes + i % kWords / 4 * kLanes;
+      u32& to = own_word(tile, row, chunk, i % 4);
+      if (i >= kWords) {
+        chunk < live_chunks ? copies[i - kWords].finish(to) : void(to = 0);
+      } else if (chunk < live_chunks) {
+        copies[i].start(to, chunks[chunk].word[i % 4]);
+      }
     }
   }
 
@@ -85,8 +112,13 @@ class Queries {
       const int exponent = clamp(exponent_of(lanes_max<kLanes>(largest)), -126, 126);
       HRX_UNROLL
       for (int i = 0; i < kRuns; ++i) {
-        tile.chunk(row, first_chunk + i * kLanes) =
-            narrow(scaled(runs[i], power_of_two(-exponent)), Element::dtype);
+        const Chunk narrowed = narrow(scaled(runs[i], power_of_two(-exponent)), Element::dtype);
+        if constexpr (Shape::kOwnsKeys) {
+          HRX_UNROLL
+          for (int w = 0; w < 4; ++w) own_word(tile, row, first_chunk + i * kLanes, w) = narrowed.word[w];
+        } else {
+          tile.chunk(row, first_chunk + i * kLanes) = narrowed;
+        }
       }
       if (first_chunk == 0) row_scales[row] = power_of_two(exponent);
     }

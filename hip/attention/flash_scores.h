@@ -55,6 +55,10 @@ struct ScoreTile {
     float least = 0;
     HRX_UNROLL
     for (int row_tile = 0; row_tile < Shape::kRowTiles; ++row_tile) {
+      // Pinned, or what follows from them for one tile of rows would be kept for the next.
+      const int first_slot = row_tile ? pinned_uniform(first_key) : first_key;
+      const DType dtype =
+          row_tile ? static_cast<DType>(pinned_uniform(static_cast<int>(p.mask.dtype))) : p.mask.dtype;
       const char* mask_rows[kRowSlots];
       HRX_UNROLL
       for (int slot = 0; slot < kRowSlots; ++slot) {
@@ -70,12 +74,12 @@ struct ScoreTile {
         };
         HRX_UNROLL
         for (int e = 0; e < Accumulator::kElements; ++e) {
-          const int slot = lesser(first_key + tile * kTileSize + accumulator_column(lane, e), last_slot);
+          const int slot = lesser(first_slot + tile * kTileSize + accumulator_column(lane, e), last_slot);
           keys[e] = Listed ? greater(work.key(p, slot), 0) : slot;
           addresses[e] = address(e);
         }
         float biases[Accumulator::kElements];
-        with_mask_reader(p.mask.dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
+        with_mask_reader(dtype, [&](const auto& read) HRX_INLINE_LAMBDA {
           HRX_UNROLL
           for (int e = 0; e < Accumulator::kElements; ++e)
             biases[e] = read(kWaysKeepEachOthersRegisters ? address(e) : addresses[e]);

@@ -20,16 +20,18 @@ struct FlashShape {
   static constexpr bool kQueryInRegisters = Config::query_in_registers;
   static constexpr int kStages = Config::stages;  // K/V buffers in LDS
   static constexpr bool kQuantized = Config::quantized;
+  static constexpr bool kOwnsKeys = Config::owns_keys;           // each wave; see flash_own_keys.h
   static constexpr bool kValuesInKeys = Config::values_in_keys;  // V is the first channels of K
   static constexpr bool kTakesLists = Config::takes_lists;
-  static constexpr int kOperandsAhead = Config::operands_ahead;  // LDS loads in flight beside a product
+  static constexpr bool kReadsSummaries = Config::reads_summaries;  // of a mask
+  static constexpr int kOperandsAhead = Config::operands_ahead;     // LDS loads in flight beside a product
 
   static constexpr int kWaves = kRowWaves * kKeyWaves * kChannelWaves;
   static constexpr int kThreads = kWaves * kWaveSize;
   static constexpr int kRows = Config::rows;
   static constexpr int kKeys = Config::keys;
   // Whether it pays to ask if a wave's rows see its keys. With one wave of rows, that is only at the ends.
-  static constexpr bool kWavesMayIdle = kRowWaves > 1 || kChannelWaves == 1;
+  static constexpr bool kWavesMayIdle = kRowWaves > 1 || (kChannelWaves == 1 && !kOwnsKeys);
   static_assert(kThreads == Config::threads && (kKeySteps == 1 || kChannelWaves == 1));
 
   // LDS tiles are whole 128-byte lines wide.

@@ -93,10 +93,7 @@ class GeneralPrefill {
           walk.place(shared.scan, key, keys_are_scattered(p), work.sequence.place_unpaged(0));
       return locate(cache, place.page_or_batch, place.token, work.kv_head);
     };
-    const bool aligned = (reinterpret_cast<u64>(cache.data) | cache.stride_bytes[kBatch] |
-                          cache.stride_bytes[kToken] | cache.stride_bytes[kHead]) %
-                             kChunkBytes ==
-                         0;
+    const bool aligned = row_alignment(cache) % kChunkBytes == 0;
     if (cache.dtype == DType::float32 && aligned && cache.stride_bytes[kChannel] == sizeof(float) &&
         channels % kChunkSize == 0 && tile.live == kAllLive<kKeys>) {
       // With no branch between them, these loads are in flight together, and across the barrier.

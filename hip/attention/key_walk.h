@@ -40,7 +40,7 @@ struct KeyScan {
   };
 };
 
-template <int Keys, int Threads>
+template <int Keys, int Threads, bool ReadsSummaries = true>
 class KeyWalk {
   static_assert(Keys <= 64 && (Keys % 32 == 0 || 32 % Keys == 0) && KeyScan::kSlots % Threads == 0 &&
                 Threads >= Keys);
@@ -54,12 +54,20 @@ class KeyWalk {
 
   // Every thread of the workgroup calls this together.
   HRX_DEVICE KeyTile next(const AttentionParams& p, const Work& work, KeyScan& scan) {
+    if (next_slot_ < whole_end_) {
+      next_slot_ += Keys;
+      return {next_slot_ - Keys, kAllLive<Keys>, false};
+    }
     while (next_slot_ < end_) {
       const int first_slot = next_slot_;
       next_slot_ += Keys;
       const u32 in_scan = (first_slot - begin_) & (scan_slots_ - 1);
       if (HRX_RARELY(scan_slots_ && in_scan == 0)) look_ahead(reread(p), work, first_slot, scan);
-      if (!sighted_) return {first_slot, kAllLive<Keys> >> greater(next_slot_ - end_, 0), false};
+      if (!sighted_) {
+        const u32 scan_end = scan_slots_ ? first_slot - in_scan + scan_slots_ : ~0u;
+        whole_end_ = lesser<u32>(end_, scan_end) - (Keys - 1);
+        return {first_slot, kAllLive<Keys> >> greater(next_slot_ - end_, 0), false};
+      }
       HRX_SIDE_PATH("sighted keys");
       const Sightings* words = scan.words + in_scan / 32;
       const u64 live = tile_bits(words[0].seen, words[Keys > 32].seen, in_scan);
@@ -69,6 +77,8 @@ class KeyWalk {
     }
     return {};
   }
+
+  HRX_DEVICE bool has_runs() const { return pinned_uniform(scan_slots_) == kRunScanSlots; }
 
   // Where a row of the last tile lies: by the scan if keys are `scattered`, or else past the `first` key.
   HRX_DEVICE KeyPlace place(const KeyScan& scan, u32 row, bool scattered, KeyPlace first) const {
@@ -83,15 +93,16 @@ class KeyWalk {
   static constexpr u32 kRunScanSlots = KeyScan::kSlots << KeyScan::kRunBits;
   static_assert(kRunScanSlots != 32 * KeyScan::kSummaryWords && Keys >> KeyScan::kRunBits);
 
+  static HRX_DEVICE bool has_summary(const AttentionParams& p) {
+    return ReadsSummaries && p.mask_summary.data;
+  }
   static HRX_DEVICE u32 slots_to_scan(const AttentionParams& p, u32 first_slot) {
-    if (p.mask_summary.data) return 32 * KeyScan::kSummaryWords;
+    if (has_summary(p)) return 32 * KeyScan::kSummaryWords;
     if (p.mask.data || given(p.indices)) return KeyScan::kSlots;
     if (!given(p.block_table)) return 0;
     return (p.k.extent[kToken] | first_slot) % (1 << KeyScan::kRunBits) ? KeyScan::kSlots : kRunScanSlots;
   }
-  HRX_DEVICE u32 run_bits() const {
-    return pinned_uniform(scan_slots_) == kRunScanSlots ? KeyScan::kRunBits : 0;
-  }
+  HRX_DEVICE u32 run_bits() const { return has_runs() ? KeyScan::kRunBits : 0; }
 
   static HRX_DEVICE u64 tile_bits(u32 low, u32 high, u32 first_bit) {
     u64 bits = static_cast<u32>(wave_uniform(low)) >> first_bit % 32;
@@ -110,7 +121,7 @@ class KeyWalk {
   HRX_DEVICE void look_ahead(const AttentionParams& p, const Work& work, int first_slot,
                              KeyScan& scan) const {
     barrier();
-    p.mask_summary.data ? read_summary(p, work, first_slot, scan) : scan_slots(p, work, first_slot, scan);
+    has_summary(p) ? read_summary(p, work, first_slot, scan) : scan_slots(p, work, first_slot, scan);
     barrier();
   }
 
@@ -158,6 +169,7 @@ class KeyWalk {
 
   const int begin_, end_;
   int next_slot_ = begin_;
+  int whole_end_ = 0;     // tiles that start before it are known to be whole
   const u32 scan_slots_;  // at a time; 0 if there is nothing to scan
   const int sighted_;     // whether the scan may find keys that no row sees
 };

@@ -32,14 +32,10 @@ struct ListVisible {
     for (int first = keys.begin, turn = 0; first < keys.end; first += kWaves * kWaveKeys, turn ^= 1) {
       const int lane_key = first + wave_index() * kWaveKeys + lane_index();
       const u32 visible = visible_bits(p, sequence, row, lane_key, keys.end);
-      const int wave_count = static_cast<int>(lanes_sum<kWaveSize>(count_bits(visible)));
-      if (lane_index() == 0) shared.wave_counts[turn][wave_index()] = wave_count;
-      barrier();
-      int slot = count;
-      for (int wave = 0; wave < kWaves; ++wave) {
-        count += shared.wave_counts[turn][wave];
-        if (wave < wave_index()) slot = count;
-      }
+      const int wave_count = sum_over_lanes(count_bits(visible)).total;
+      const LaneSums<int> sums = sum_over_waves({0, wave_count}, shared.wave_counts[turn]);
+      int slot = count + sums.before;
+      count += sums.total;
       HRX_NO_UNROLL
       for (int word = 0; wave_count && word < kWords; ++word) {
         const u32 lanes = ballot(visible >> word & 1);

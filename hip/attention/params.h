@@ -21,7 +21,8 @@ struct Share {
   int tile_rows;
   SplitRule splitting;
   int min_q_len, max_q_len;
-  int thin_q_len, takes_thin;  // whether it takes, or leaves, thin sequences of up to so many queries
+  int thin_q_len, thin_keys;  // a thin sequence has up to so many queries, and more than so many keys
+  int takes_thin;             // whether it takes those, or leaves them
 };
 
 // Packed arrays have a batch axis of stride 0, and a paged cache has pages for its batch axis.
@@ -84,7 +85,7 @@ struct ScheduledShare {
 
 struct ScheduleParams {
   AttentionParams call;
-  ScheduledShare shares[3];  // one for each workgroup
+  ScheduledShare shares[4];  // one for each workgroup
   int round;
 };
 

@@ -47,24 +47,10 @@ struct Schedule {
 
   // `total` plus the earlier threads' `own`. It then adds every thread's to `total`.
   static HRX_DEVICE u32 sum_before(u32 own, u32& total, u32 (&wave_sums)[kWaves]) {
-    u32 before = total;
-    add_other_lanes<1>(before, own);
-    if (lane_index() == 0) wave_sums[wave_index()] = own;
-    barrier();
-    HRX_UNROLL
-    for (int wave = 0; wave < kWaves; ++wave) {
-      before += wave < wave_index() ? wave_sums[wave] : 0;
-      total += wave_sums[wave];
-    }
+    const LaneSums<u32> sums = sum_over_waves(sum_over_lanes(own), wave_sums);
+    const u32 before = total + sums.before;
+    total += sums.total;
     return before;
-  }
-
-  template <int Mask>
-  static HRX_DEVICE void add_other_lanes(u32& before, u32& sum) {
-    const u32 other = shuffle_xor<Mask>(sum);
-    before += lane_index() & Mask ? other : 0;
-    sum += other;
-    if constexpr (2 * Mask < kWaveSize) add_other_lanes<2 * Mask>(before, sum);
   }
 };
 

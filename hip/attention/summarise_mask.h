@@ -42,9 +42,8 @@ struct SummariseMask {
   // One Boolean mask for all heads, which can be read 16 keys at a time.
   static HRX_DEVICE bool has_whole_flags(const Tensor<4>& mask) {
     const i64* stride_bytes = mask.stride_bytes;
-    const u32 low_bits = reinterpret_cast<u64>(mask.data) | stride_bytes[kBatch] | stride_bytes[kMaskQuery];
     return mask.dtype == DType::boolean && stride_bytes[kMaskKey] == 1 && stride_bytes[kMaskHead] == 0 &&
-           low_bits % kChunkBytes == 0;
+           row_alignment(mask) % kChunkBytes == 0;
   }
 
   // Two lanes take each token's 32 keys.

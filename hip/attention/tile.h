@@ -163,19 +163,19 @@ HRX_DEVICE auto narrowed(const FloatTile<RowTiles, ColumnTiles>& floats) {
 }
 
 // sums += left * right, where `left(row_tile, step)` and `right.take(step, column_tile)` give the operands.
-template <class Element, int Steps, bool Hiding = false, int RowTiles, int ColumnTiles, class Left,
-          class Right>
+template <int Steps, bool Hiding = false, int RowTiles, int ColumnTiles, class Left, class Right>
 HRX_DEVICE void add_product(FloatTile<RowTiles, ColumnTiles>& sums, const Left& left, Right& right) {
   HRX_UNROLL
   for (int step = 0; step < Steps; ++step) {
-    const auto lefts = OperandTile<Element, RowTiles, 1>::of(
-        [&](int row, int) HRX_INLINE_LAMBDA { return left(row, step); });
+    decltype(right.take(0, 0)) lefts[RowTiles];
+    HRX_UNROLL
+    for (int row = 0; row < RowTiles; ++row) lefts[row] = left(row, step);
     HRX_UNROLL
     for (int column = 0; column < ColumnTiles; ++column) {
-      const Operand<Element> operand = right.take(step, column);
+      const auto operand = right.take(step, column);
       HRX_UNROLL
       for (int row = 0; row < RowTiles; ++row) {
-        multiply_add<Hiding>(sums[row][column], lefts(row, 0), operand);
+        multiply_add<Hiding>(sums[row][column], lefts[row], operand);
         settle(sums[row][column].value);
       }
     }

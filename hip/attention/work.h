@@ -48,7 +48,8 @@ HRX_DEVICE bool takes(const AttentionParams& p, const Sequence& sequence) {
   if (sequence.q_len < p.share.min_q_len || sequence.q_len > p.share.max_q_len) return false;
   if (sequence.q_len > p.share.thin_q_len) return true;
   const KeyRange keys = all_keys(p, sequence).range;
-  return is_thin(greater(keys.end - keys.begin, 0), sequence.q_len * p.head_ratio) == p.share.takes_thin;
+  return is_thin(greater(keys.end - keys.begin, 0), sequence.q_len * p.head_ratio, p.share.thin_keys) ==
+         p.share.takes_thin;
 }
 
 // `tiles` is the sequence's row_tiles.

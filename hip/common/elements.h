@@ -15,6 +15,15 @@ HRX_DEVICE char* locate(const Tensor<Rank>& tensor, Index... index) {
   return tensor.data + offset_bytes;
 }
 
+// A power of two divides this if it divides the address of every row.
+template <int Rank>
+HRX_DEVICE u32 row_alignment(const Tensor<Rank>& tensor) {
+  u32 bits = static_cast<u32>(reinterpret_cast<u64>(tensor.data));
+  HRX_UNROLL
+  for (int axis = 0; axis < Rank - 1; ++axis) bits |= static_cast<u32>(tensor.stride_bytes[axis]);
+  return bits;
+}
+
 template <class T>
 HRX_DEVICE T& at(char* address) {
   return *reinterpret_cast<T*>(address);

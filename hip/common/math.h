@@ -63,6 +63,20 @@ HRX_DEVICE LaneSums<T> sum_over_lanes(T x) {
   }
 }
 
+// From the waves' totals, at one barrier. `wave_totals` in LDS is free again after the next.
+template <class T, int Waves>
+HRX_DEVICE LaneSums<T> sum_over_waves(const LaneSums<T>& in_wave, T (&wave_totals)[Waves]) {
+  if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
+  barrier();
+  LaneSums<T> sums = {in_wave.before, 0};
+  HRX_UNROLL
+  for (int wave = 0; wave < Waves; ++wave) {
+    sums.before += wave < wave_index() ? wave_totals[wave] : 0;
+    sums.total += wave_totals[wave];
+  }
+  return sums;
+}
+
 // In a tree of pairs, which zeros at the end leave as it is.
 template <int Count>
 HRX_DEVICE float tree_sum(const float* terms) {

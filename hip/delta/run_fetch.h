@@ -15,10 +15,8 @@ struct Format {
 
 template <int Rank>
 HRX_DEVICE bool moves_as_vectors(const Tensor<Rank>& tensor, DType dtype) {
-  u32 offsets = static_cast<u32>(reinterpret_cast<u64>(tensor.data));
-  HRX_UNROLL
-  for (int axis = 0; axis < Rank - 1; ++axis) offsets |= static_cast<u32>(tensor.stride_bytes[axis]);
-  return tensor.dtype == dtype && offsets % kChunkBytes == 0 && tensor.extent[Rank - 1] % kChunkSize == 0 &&
+  return tensor.dtype == dtype && row_alignment(tensor) % kChunkBytes == 0 &&
+         tensor.extent[Rank - 1] % kChunkSize == 0 &&
          tensor.stride_bytes[Rank - 1] == (dtype == DType::float32 ? 4 : 2);
 }
 

@@ -158,7 +158,7 @@ class FlashBackward {
         [&](int step, int row_tile) HRX_INLINE_LAMBDA {
           return tile.right_operand(row_tile * kTileSize, Shape::first_depth() + step * kTileSize);
         });
-    add_product<Element, Shape::kDepthTiles>(sums, held, rows);
+    add_product<Shape::kDepthTiles>(sums, held, rows);
   }
 
   static HRX_DEVICE void add_weighted(Sums& sums, const Scores& weights,
@@ -167,7 +167,7 @@ class FlashBackward {
         read_ahead<Shape::kKeyTiles, Side::kSumTiles, kAhead>([&](int step, int column) HRX_INLINE_LAMBDA {
           return tile.right_operand(step * kTileSize, Side::first_channel() + column * kTileSize);
         });
-    add_product<Element, Shape::kKeyTiles>(sums, narrowed<Element>(weights), columns);
+    add_product<Shape::kKeyTiles>(sums, narrowed<Element>(weights), columns);
   }
 
   // From a wave's part of one product to the whole of those that it needs, with the same bits in all of the

@@ -163,7 +163,7 @@ class Sweeper {
     auto operands = read_ahead<Steps, Tiles, Config::operands_ahead>(right);
     const auto narrow_left = [&](int, int step)
                                  HRX_INLINE_LAMBDA { return to_left_operand<Float16>(left[0][step]); };
-    attention::add_product<Float16, Steps>(sums, narrow_left, operands);
+    attention::add_product<Steps>(sums, narrow_left, operands);
   }
 
   // With Z or P, transposed on the way back.

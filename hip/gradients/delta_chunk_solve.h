@@ -136,7 +136,7 @@ class Solve {
     const auto own = [&](int, int step) HRX_INLINE_LAMBDA {
       return shared.directions[side].left_operand(first_i, step * kTileSize);
     };
-    attention::add_product<Float16, kWidthTiles>(dots, own, keys);
+    attention::add_product<kWidthTiles>(dots, own, keys);
     HRX_UNROLL
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const int i = first_i + accumulator_row(lane_index(), slot);

@@ -38,17 +38,7 @@ struct Select {
     int turn = 0;
 
     HRX_DEVICE LaneSums<int> operator()(int own) {
-      const LaneSums<int> in_wave = sum_over_lanes(own);
-      int (&wave_totals)[kWaves] = shared.wave_totals[turn ^= 1];
-      if (lane_index() == 0) wave_totals[wave_index()] = in_wave.total;
-      barrier();
-      LaneSums<int> sums = {in_wave.before, 0};
-      HRX_UNROLL
-      for (int wave = 0; wave < kWaves; ++wave) {
-        sums.before += wave < wave_index() ? wave_totals[wave] : 0;
-        sums.total += wave_totals[wave];
-      }
-      return sums;
+      return sum_over_waves(sum_over_lanes(own), shared.wave_totals[turn ^= 1]);
     }
   };
 

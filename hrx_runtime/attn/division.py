@@ -42,6 +42,7 @@ class Share(NamedTuple):
     min_q_len: int = 1
     max_q_len: int = MAX_EXTENT
     thin_q_len: int = 0
+    thin_keys: int = 0
     takes_thin: bool = False
 
 
@@ -49,11 +50,8 @@ EVERY_SEQUENCE = Share()
 
 
 def prefill_queries(prefill: Instance, head_ratio: int) -> int:
-    """With so many, one tile of this kernel's rows costs less than decode's several.
-
-    Each of those reads the keys again, and widens quantised ones again.
-    """
-    decode_rows = prefill.constants["rows"] // (4 if prefill.constants["quantized"] else 2)
+    """With so many, one tile of this kernel's rows costs less than decode's, which each read the keys."""
+    decode_rows = prefill.constants["rows"] // 2
     return min(max(decode_rows // max(head_ratio, 1), 1) + 1, PREFILL_ROWS)
 
 

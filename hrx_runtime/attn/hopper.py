@@ -11,7 +11,7 @@ from ..dispatch.targets import Instance, instances
 from .arguments import Fields, is_plain_out
 from .division import Share, SplitRule
 from .kernels import MATRIX_TYPES, flash_kernel
-from .launches import Part
+from .launches import Part, Parts, decode_parts, one_part
 from .request import AttentionRequest
 
 FILLING_GROUPS = 256
@@ -29,6 +29,9 @@ SHORT_ELEMENTS = 1 << 16
 """A head with no more in K is not worth a cluster's launch."""
 SOLO_KEYS = 8192
 """With more, one workgroup could hold up the whole batch."""
+THIN_PREFILL_KEYS = 1024
+THIN_Q8_KEYS = 2 * SOLO_KEYS
+"""With more, the shared decode's finer splits repay its second launch."""
 WIDE_SPLIT_KEYS = 256
 """A row of a wide head is as large as a key, so its splits must be longer to outweigh their results."""
 RESIDENT_CLUSTERS = 16
@@ -145,24 +148,43 @@ def parts_in_clusters(request: AttentionRequest, _: Plan, kernel: Instance, shar
 
 def prefill_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
     """It cannot split keys, so the shared kernel takes the sequences that would leave the GPU half idle."""
-    thin = []
-    shared = flash_kernel("attention_prefill", request, plan)
     tiles = plan.target.compute_units // 2 // request.kv_heads
     thin_q_len = tiles * kernel.constants["rows"] // request.head_ratio
-    q_len = share.min_q_len if request.packed else request.q_len
-    rows = q_len * request.head_ratio
+    thin = share._replace(max_q_len=thin_q_len, thin_q_len=thin_q_len, thin_keys=THIN_PREFILL_KEYS)
+    own = Part(kernel, share, SplitRule(), _launch)
+    return _leave_thin(request, plan, own, "attention_prefill", one_part, thin)
+
+
+def parts_of_decode(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
+    (own,) = parts(request, plan, kernel, share)
+    if not kernel.constants["quantized"]:
+        return [own]
+    thin = share._replace(thin_q_len=share.max_q_len, thin_keys=THIN_Q8_KEYS)
+    return _leave_thin(request, plan, own, "attention_decode", decode_parts, thin)
+
+
+def _leave_thin(
+    request: AttentionRequest, plan: Plan, own: Part, matcher: str, parts_of: Parts, thin: Share
+) -> list[Part]:
+    """`own` takes what the shared kernel of `matcher` does not. Only the device may know which that is."""
+    shared = flash_kernel(matcher, request, plan)
+    q_len = thin.min_q_len if request.packed else request.q_len
+
+    def is_thin(keys: int) -> bool:
+        return _native.attention_is_thin(keys, q_len * request.head_ratio, thin.thin_keys)
+
     if (
-        isinstance(shared, Instance)
-        and not turned_off("attention_prefill", shared.name)
-        and q_len <= thin_q_len
-        and _native.attention_is_thin(request.slot_bound_for(min(thin_q_len, request.q_len)), rows)
+        isinstance(shared, str)
+        or turned_off(matcher, shared.name)
+        or q_len > thin.thin_q_len
+        or not is_thin(request.slot_bound_for(min(thin.thin_q_len, request.q_len)))
     ):
-        share = share._replace(thin_q_len=thin_q_len)
-        thin = [Part(shared, share._replace(max_q_len=thin_q_len, takes_thin=True))]
-        fewest_keys = min(request.key_bound // 2 + 1, request.slot_bound)
-        if not (request.packed or request.kv_lens) and _native.attention_is_thin(fewest_keys, rows):
-            return thin
-    return [*thin, Part(kernel, share, SplitRule(), _launch)]
+        return [own]
+    others = parts_of(request, plan, shared, thin._replace(takes_thin=True))
+    fewest_keys = min(request.key_bound // 2 + 1, request.slot_bound)
+    if not (request.packed or request.kv_lens) and is_thin(fewest_keys):
+        return others
+    return [*others, own._replace(share=thin._replace(max_q_len=own.share.max_q_len))]
 
 
 def _split_rule(kernel: Instance, request: AttentionRequest) -> SplitRule:

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from .. import _native
 from ..dispatch.operand import Operand, ceil_div
 from ..dispatch.plan import Plan
+from ..dispatch.switches import turned_off
 from ..dispatch.targets import Instance
 from .arguments import Call, Fields, divisor_fields
 from .division import PREFILL_ROWS, Division, Share, SplitRule, split_rule
+from .kernels import flash_kernel
 from .prepasses import Piece, pieces
+from .request import AttentionRequest
 
 L2_SHARE = 2 / 3
 """For the keys that prefill works on at a time. Queries and results pass through the rest."""
@@ -34,6 +37,26 @@ class Part(NamedTuple):
     share: Share
     rule: SplitRule | None = None
     launch: Launcher = launch_items
+
+
+Parts = Callable[[AttentionRequest, Plan, Instance, Share], list[Part]]
+
+
+def one_part(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
+    return [Part(kernel, share)]
+
+
+def decode_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
+    """A sequence with several tiles of rows takes them two at a time, if that spares widening its keys."""
+    drafts = flash_kernel("attention_drafts", request, plan)
+    if isinstance(drafts, str) or request.listed or turned_off(drafts.name):
+        return [Part(kernel, share)]
+    most = kernel.constants["rows"] // request.head_ratio
+    if most >= min(request.q_len, share.max_q_len):
+        return [Part(kernel, share)]
+    if not (most and request.packed):
+        return [Part(drafts, share)]
+    return [Part(drafts, share._replace(min_q_len=most + 1)), Part(kernel, share._replace(max_q_len=most))]
 
 
 def attend(call: Call, parts: Sequence[Part]) -> None:
@@ -78,7 +101,7 @@ def _attend_evenly(call: Call, part: Part, division: Division, own: Fields) -> N
     for piece in pieces(call, part.kernel, sequence_groups, fields):
         heads_together = _heads_together(call, piece)
         grid = {
-            "whole_heads": sequence_groups == 1 and not request.cu_seqlens_k,
+            "whole_heads": sequence_groups == 1 and not (request.cu_seqlens_k or part.share.thin_q_len),
             "sequence_groups": sequence_groups,
             "heads_together": heads_together,
             **divisor_fields("by_heads_together", heads_together),

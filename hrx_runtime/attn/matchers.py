@@ -18,21 +18,17 @@ from . import hopper
 from .arguments import prepare
 from .division import EVERY_SEQUENCE, PREFILL_ROWS, Share, decode_queries, prefill_queries
 from .kernels import LARGEST_NARROW_HEAD, flash_kernel
-from .launches import Part, attend
+from .launches import Part, Parts, attend, decode_parts, one_part
 from .request import AttentionRequest
 
 GENERAL_PREFILL_HEADS = (64, 128, 256)
-
-
-def _one_part(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
-    return [Part(kernel, share)]
 
 
 class Route(NamedTuple):
     """A family of kernels: how to find the one for a request, and how to launch it."""
 
     find: Callable[[AttentionRequest, Plan], Instance | str]
-    parts: Callable[[AttentionRequest, Plan, Instance, Share], list[Part]] = _one_part
+    parts: Parts = one_part
     architecture: str | None = None
 
 
@@ -139,8 +135,8 @@ def _shared(prefix: str) -> Route:
 ROUTES: dict[str, tuple[Callable[[Route, AttentionRequest, Plan], str | None], Route]] = {
     "attention_hopper_prefill": (match_prefill, Route(hopper.prefill_kernel, hopper.prefill_parts, HOPPER)),
     "attention_prefill": (match_prefill, _shared("attention_prefill")),
-    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.parts, HOPPER)),
-    "attention_decode": (match_decode, _shared("attention_decode")),
+    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.parts_of_decode, HOPPER)),
+    "attention_decode": (match_decode, _shared("attention_decode")._replace(parts=decode_parts)),
     "attention_hopper_listed_mla": (
         match_mla,
         Route(hopper.listed_mla_kernel, hopper.parts_in_clusters, HOPPER),

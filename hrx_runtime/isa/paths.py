@@ -48,13 +48,14 @@ class Path:
         byte_seconds = shape["keys"] * channels / chip.memory_bytes_per_second
         read = CHANNEL_BYTES[self.cache_format] * byte_seconds
         estimates = {}
-        if not self.kernel.group.startswith("attention_decode"):
+        decodes = self.kernel.group.startswith(("attention_decode", "attention_drafts"))
+        if not decodes:
             copy = (read + CHANNEL_BYTES["16-bit"] * byte_seconds) * shape["rows"] / KEY_READERS
             # Each slice of V computes the scores again, which is no useful work.
             depth = shape["value_dim" if shape["slices_values"] else "head_dim"]
             flop = 2 * shape["rows"] * shape["keys"] * (depth + shape["value_dim"])
             estimates["tflops"] = flop / (max(issue, lds) / SUSTAINED + self.repacked * copy) / 1e12
-        if shape["takes_lists"]:
+        if decodes or shape["takes_lists"]:
             estimates |= {"issue_over_bytes": issue / read, "lds_over_bytes": lds / read}
         return estimates
 

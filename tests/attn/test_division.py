@@ -223,9 +223,9 @@ def test_a_split_sequence_keeps_its_bits_beside_others_and_in_rounds(backend, rn
     [
         ((32, 8), ("float16", 128), 16),
         ((32, 4), ("float16", 128), 9),
-        ((32, 4), ("uint8", 136), 5),
+        ((32, 4), ("uint8", 136), 9),
         ((24, 4), ("float16", 256), 6),
-        ((24, 4), ("uint8", 272), 3),
+        ((24, 4), ("uint8", 272), 6),
         ((128, 1), ("float16", 128), 2),
     ],
     ids=str,
@@ -236,6 +236,22 @@ def test_drafts_take_the_prefill_kernel_once_their_rows_repay_its_tile(heads, ro
         plan = plan_for("gfx1100", q=("float16", (1, q_len, heads[0], d)), k=cache, v=cache)
         assert plan.matcher == matcher
         assert (plan.steps[0].groups >= 8 * heads[1]) == (q_len < 16)  # split as finely as decode
+
+
+def test_quantised_keys_are_widened_once_for_two_tiles_of_rows(monkeypatch):
+    def kinds(q_len, row=("uint8", 136), **more):
+        cache = (row[0], (1, 4096, 2, row[1]))
+        q = (q_len, 16, 128) if "cu_seqlens_q" in more else (1, q_len, 16, 128)
+        plan = plan_for("gfx1100", q=("float16", q), k=cache, v=cache, **more)
+        return re.findall("prefill|drafts|decode", " ".join(plan.kernels))
+
+    assert [kinds(q_len) for q_len in (2, 3, 8, 9)] == [["decode"], ["drafts"], ["drafts"], ["prefill"]]
+    assert kinds(3, ("float16", 128)) == kinds(3, indices=("int32", (1, 3, 64))) == ["decode"]
+    batch = {"cu_seqlens_q": ("int32", (5,)), "kv_lens": ("int32", (4,)), "block_table": ("int32", (4, 1))}
+    assert kinds(1, **batch) == ["decode"]
+    assert kinds(100, **batch) == ["prefill", "drafts", "decode"]
+    monkeypatch.setenv("HRX_DISABLE", "attention_drafts*")
+    assert kinds(3) == ["decode"]
 
 
 @pytest.mark.parametrize(
@@ -258,7 +274,11 @@ def test_wide_quantised_heads_take_the_decode_kernel_for_one_tile_of_rows(q_len,
 
 @pytest.mark.parametrize(
     ("kind", "d", "q_heads"),
-    [("plain", 64, 16), ("plain", 256, 16), ("q4_0", 128, 16), ("q8_0", 512, 5), ("fp8", 264, 17)],
+    [
+        *(("plain", d, 16) for d in (64, 256)),
+        *(("q4_0", 128, 16), ("fp8", 64, 6), ("q8_0", 256, 7), ("fp8", 128, 20)),
+        *(("q8_0", 512, 5), ("fp8", 264, 17)),
+    ],
 )
 @pytest.mark.parametrize("keys", [300, 1300])
 def test_drafts_keep_their_bits_in_a_packed_batch(backend, rng, kind, d, q_heads, keys):

@@ -129,6 +129,22 @@ def test_decode_gives_the_same_bits_in_small_and_large_batches(rng, dtype, d, st
         assert length == 0 or nmse(alone[0], exact[one]) < NMSE_BOUNDS[dtype.name]
 
 
+@pytest.mark.parametrize("d", [64, 128])
+def test_long_and_short_q8_0_sequences_keep_their_bits_in_a_packed_batch(rng, d):
+    """On Hopper, four kernels share it."""
+    q_lens, lengths = [1, 1, 3, 3, 20, 1], [16385, 16384, 17000, 900, 17000, 0]
+    q = normal(rng, (6, 20, 8, d))
+    (k, k_values), (v, v_values) = (random_cache(rng, (1, 17000, 1, d), "q8_0") for _ in "kv")
+    alone = []
+    for index, (q_len, length) in enumerate(zip(q_lens, lengths, strict=True)):
+        own = q[index : index + 1, :q_len]
+        alone.append(gpu.attention(own, k[:, :length], v[:, :length], causal=True)[0])
+        exact, _ = attention_reference(own, k_values[:, :length], v_values[:, :length], causal=True)
+        assert length == 0 or nmse(alone[-1], exact[0]) < NMSE_BOUNDS["float16"]
+    batch = {"cu_seqlens_q": offsets(q_lens), "kv_lens": lengths, "block_table": np.zeros((6, 1), np.int32)}
+    assert_same_bits(gpu.attention(packed(q, q_lens), k, v, causal=True, **batch), np.concatenate(alone))
+
+
 @each_16_bit_type
 @pytest.mark.parametrize("d", [64, 128])
 @pytest.mark.parametrize(("batch", "kv_len"), [(1, 20001), (7, 300)])

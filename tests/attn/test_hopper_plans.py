@@ -107,6 +107,26 @@ def test_a_few_queries_on_many_keys_go_to_the_kernel_that_can_split_them(call, k
 
 
 @pytest.mark.parametrize(
+    ("q_len", "keys", "more", "kernels"),
+    [
+        (1, 16384, {}, ["hopper_cluster_q8"]),
+        (1, 16385, {}, ["decode_quantized"]),
+        (3, 16385, {}, ["drafts_quantized"]),
+        (1, 16385, {"kv_lens": ("int32", (1,))}, ["decode_quantized", "hopper_cluster_q8"]),
+    ],
+)
+def test_so_does_a_long_decode_over_q8_0(q_len, keys, more, kernels):
+    plan = plan_for(q_len, arrays=caches("uint8", 136, keys=keys) | more)
+    assert attending(plan) == [f"attention_{kernel}_d128_bfloat16" for kernel in kernels]
+
+
+def test_a_decode_that_leaves_long_sequences_checks_each_ones_length():
+    arrays = caches("uint8", 136, keys=16385, heads=64) | {"kv_lens": ("int32", (1,))}
+    (step,) = (step for step in plan_for(1, arrays=arrays).steps if "hopper" in step.kernel.name)
+    assert (step.fields["sequence_groups"], step.fields["whole_heads"]) == (1, False)
+
+
+@pytest.mark.parametrize(
     ("arrays", "splits"),
     [
         (caches("bfloat16", 128, keys=1 << 20), False),
@@ -210,7 +230,8 @@ def test_short_sequences_of_a_packed_batch_get_the_kernel_that_they_would_alone(
     prefill = "attention_prefill_quantized_d128_bfloat16"
     assert attending(plan_for(0, arrays=arrays)) == [prefill, "attention_hopper_cluster_q8_d128_bfloat16"]
     monkeypatch.setenv("HRX_DISABLE", "attention_hopper_decode")
-    assert attending(plan_for(0, arrays=arrays)) == [prefill, "attention_decode_quantized_d128_bfloat16"]
+    short = [f"attention_{kind}_quantized_d128_bfloat16" for kind in ("drafts", "decode")]
+    assert attending(plan_for(0, arrays=arrays)) == [prefill, *short]
     monkeypatch.setenv("HRX_DISABLE", "attention*_decode")
     assert "turns off the decode kernels" in plan_for(0, arrays=arrays).declined["attention_prefill"]
 

@@ -4,8 +4,18 @@ import re
 
 import numpy as np
 import pytest
-from cache_layouts import QUANTIZED, poison, random_cache
-from support import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, assert_same_bits, each_type, normal, random_qkv
+from cache_layouts import QUANTIZED, paged, poison, random_cache
+from support import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    assert_same_bits,
+    each_16_bit_type,
+    each_type,
+    normal,
+    random_qkv,
+)
 
 import hrx_runtime as hrx
 from hrx_runtime.attn.reference import NMSE_BOUNDS, attention_reference, nmse
@@ -29,14 +39,56 @@ def test_accuracy(backend, rng, dtype, storage, q_len, d):
     assert nmse(out, attention_reference(q, k_values, v_values, **options)[0]) < NMSE_BOUNDS[dtype.name]
 
 
+@each_16_bit_type
+@each_format
+@pytest.mark.parametrize(("d", "q_len"), [(64, 3), (96, 9), (128, 5), (192, 3), (256, 4)])
+def test_drafts(backend, rng, monkeypatch, dtype, storage, d, q_len):
+    monkeypatch.setenv("HRX_DISABLE", "*hopper*")
+    q = normal(rng, (1, q_len, 7, d), dtype)
+    (k, k_values), (v, v_values) = (random_cache(rng, (1, 200, 1, d), storage) for _ in "kv")
+    for more in ({"sinks": normal(rng, 7)}, {"mask": rng.random((7, q_len, 200)) < 0.3, "softcap": 2}):
+        options = {"causal": True, **more}
+        assert "drafts" in backend.explain(hrx.attention, q, k, v, **options).kernels[0]
+        expected = attention_reference(q, k_values, v_values, **options)[0]
+        assert nmse(backend.attention(q, k, v, **options), expected) < NMSE_BOUNDS[dtype.name]
+
+
+@each_format
+@pytest.mark.parametrize(("d", "q_len"), [(64, 1), (128, 1), (128, 5), (256, 1), (512, 1)])
+@pytest.mark.parametrize("page_size", [5, 16, 48])
+def test_pages_give_the_dense_bits(backend, rng, storage, d, q_len, page_size):
+    """A wave's keys lie in one page only if pages, and the window, start at multiples of 16."""
+    q = normal(rng, (1, q_len, 4, d), FLOAT32)
+    k, v = (random_cache(rng, (1, 300, 1, d), storage)[0] for _ in "kv")
+    *pools, table = paged(rng, (k, v), [300], page_size)
+    for left in (-1, 300 - q_len - 32, 100):
+        options = {"causal": True, "window_size": (left, -1)}
+        expected = backend.attention(q, k, v, **options)
+        assert_same_bits(backend.attention(q, *pools, **table, **options), expected)
+
+
+@pytest.mark.parametrize("storage", ["q8_0", "q4_0"])
+def test_blocks_become_bfloat16_without_bias(backend, rng, monkeypatch, storage):
+    """RDNA's decode truncates them. With one key each, the result is that key's row."""
+    monkeypatch.setenv("HRX_DISABLE", "*hopper*")
+    v, values = random_cache(rng, (100, 1, 1, 128), storage)
+    out = backend.attention(np.zeros(values.shape, BFLOAT16), v, v).astype(FLOAT32)
+    exact = values.astype(BFLOAT16) == values
+    np.testing.assert_array_equal(out[exact], values[exact])
+    last_places = ((out - values) * np.sign(values) / 2.0 ** (np.frexp(values)[1] - 8))[~exact]
+    assert np.abs(last_places).max() < 0.7
+    assert abs(last_places.mean()) < 0.05
+
+
 @each_kernel
 @pytest.mark.parametrize(
     "storages", [("q8_0", "q4_0"), ("q8_0", FLOAT16), (FLOAT16, "fp8"), ("q4_0", FLOAT32)], ids=str
 )
-def test_k_and_v_in_different_formats(backend, rng, q_len, storages):
-    q = normal(rng, (1, q_len, 4, 128))
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 96), (160, 256)], ids=str)
+def test_k_and_v_in_different_formats(backend, rng, q_len, storages, sizes):
+    q = normal(rng, (1, q_len, 4, sizes[0]))
     (k, k_values), (v, v_values) = (
-        random_cache(rng, (1, 150, 2, d), s) for d, s in zip((128, 96), storages, strict=True)
+        random_cache(rng, (1, 150, 2, d), s) for d, s in zip(sizes, storages, strict=True)
     )
     assert (
         nmse(backend.attention(q, k, v), attention_reference(q, k_values, v_values)[0])

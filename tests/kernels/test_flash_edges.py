@@ -24,14 +24,14 @@ def test_scores_that_rise_by_about_the_slack(backend, rng, dtype, q_len, step_bi
 @pytest.mark.parametrize(
     ("storages", "d"),
     [
-        *(((storage, storage), d) for storage in QUANTIZED for d in (96, 128, 288, 384)),
-        *((("fp8", "fp8"), d) for d in (72, 392)),
+        *(((storage, storage), d) for storage in QUANTIZED for d in (32, 96, 128, 160, 288, 384)),
+        *((("fp8", "fp8"), d) for d in (8, 72, 392)),
         *((("fp8", FLOAT16), d) for d in (24, 392)),
     ],
     ids=str,
 )
 def test_quantized_rows_at_any_even_address_between_nans(backend, rng, q_len, storages, d):
-    """The width of NVIDIA's loads follows from the rows' alignment and length."""
+    """NVIDIA's loads are aligned, and follow from the rows' addresses and length."""
     q = normal(rng, (1, q_len, 2, d))
     (k, k_values), (v, v_values) = (random_cache(rng, (1, 70, 1, d), storage) for storage in storages)
     out = backend.attention(q, k, v)
@@ -39,4 +39,6 @@ def test_quantized_rows_at_any_even_address_between_nans(backend, rng, q_len, st
     for before, after in ((2, 4), (4, 4), (8, 8)):
         padded = poison((1, 70, 1, before + k.shape[-1] + after), k.dtype)
         padded[..., before:-after] = k
-        assert_same_bits(backend.attention(q, padded[..., before:-after], v), out)
+        view = padded[..., before:-after]
+        assert_same_bits(backend.attention(q, view, v), out)
+        assert_same_bits(backend.attention(q, k, view), backend.attention(q, k, k))

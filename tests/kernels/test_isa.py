@@ -205,12 +205,16 @@ def test_other_kernels_keep_their_share(architecture, kernel, share):
 
 @each_architecture
 def test_keys_come_in_wide_loads_that_span_the_products(architecture):
-    prefixes = "attention_prefill", "attention_decode", "attention_wide", "attention_mla"
-    for name, figures in flash_kernels(architecture, *prefixes):
-        loop = figures.hot_loop
+    kinds = "prefill", "decode", "drafts", "wide", "mla"
+    for name, figures in flash_kernels(architecture, *(f"attention_{kind}" for kind in kinds)):
+        loop, shape = figures.hot_loop, instances("gfx11")[name].constants
         loads = {instruction for instruction in loop.instructions if instruction.startswith("global_")}
         block_scales = {"global_load_b32"} if "quantized" in name else set()
-        assert loads == {"global_load_b128"} | block_scales, name
+        # A wave that owns its keys gives each lane a sixteenth of its channels of V.
+        own_values = {f"global_load_b{shape['value_dim'] // shape['channel_waves'] // 2}"}
+        assert loads == {"global_load_b128"} | block_scales | (own_values if shape["owns_keys"] else set()), (
+            name
+        )
         assert loop.wmmas_over_global_loads == loop.mix["wmma"] > 0, name
 
 

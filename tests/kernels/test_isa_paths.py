@@ -37,7 +37,8 @@ def test_every_path_is_found_and_costs_more_than_the_dense_one(kernels):
         masks = [formats[0] + mask for mask in MASKS if prefill]
         assert list(found) == [one + way for one in formats for way in ways] + masks, name
         assert found[f"{formats[0]}dense"].issue_cycles == loop.issue_cycles, name
-        assert all(issue > 0 for issue, _ in loop.extras.values()), name
+        free = {extra for extra, (issue, _) in loop.extras.items() if issue <= 0}
+        assert free == (set() if prefill else {"summary"}), name
         assert loop.extras["scan"][1] > 0, name  # it stores its findings, unless its inner loop was missed
         for one in formats:
             dense, paged = found[f"{one}dense"], found[f"{one}paged"]
@@ -80,8 +81,15 @@ def test_decode_of_16_bit_caches_waits_for_memory(kernels):
 
 def test_so_does_decode_of_8_bit_caches(kernels):
     for name, found in paths_of(kernels, "attention_decode_quantized_d"):
-        for way in ("q8_0 dense", "q8_0 paged", "fp8 dense"):
+        for way in ("q8_0 dense", "q8_0 paged", "fp8 dense", "fp8 paged"):
             assert max(found[way].estimates(CHIPS["gfx1100"]).values()) < 0.6, (name, way)
+
+
+def test_drafts_cost_less_than_two_tiles_of_decode(kernels):
+    for name, found in paths_of(kernels, "attention_drafts"):
+        for way, path in paths(name.replace("drafts", "decode"), kernels).items():
+            one, two = (max(each.estimates(CHIPS["gfx1100"]).values()) for each in (path, found[way]))
+            assert one < two < 2 * one, (name, way)
 
 
 @pytest.mark.parametrize(("chip", "peak"), [("gfx1100", 122.9), ("gfx1151", 59.4)])

@@ -88,8 +88,9 @@ def _dequantised(stored: NDArray[np.uint8], stored_as: CacheFormat) -> NDArray[n
 
 
 def _quantised(phase: str, dtype: str, d: int, source: Source, *, repacked: bool = False) -> Problem:
-    heads = (source.size(61, 12), source.size(1, 2)) if repacked else (2, 1)
-    arguments = _inputs(source, phase, dtype, d, heads=heads if phase == "prefill" else None)
+    prefill_heads = (source.size(61, 12), source.size(1, 2)) if repacked else (2, 1)
+    heads = {"prefill": prefill_heads, "drafts": (source.size(9, 26), source.size(1, 2))}
+    arguments = _inputs(source, phase, dtype, d, heads=heads.get(phase))
     formats = {"k": CacheFormat.Q8_0, "v": CacheFormat.Q4_0}
     stored = {name: quantise_blocks(arguments[name], formats[name]) for name in formats}
     problem = _problem(arguments | {name: _dequantised(stored[name], formats[name]) for name in formats})
@@ -243,6 +244,10 @@ _SHAPES = list(product(PHASES, MATRIX_TYPES, (64, 128, 256)))
 CASES: dict[str, Case] = {
     **{f"attention {p} d{d} {t}": partial(_dense, p, t, d, None) for p, t, d in _SHAPES},
     **{f"attention {p} d{d} {t} quantised": partial(_quantised, p, t, d) for p, t, d in _SHAPES},
+    **{
+        f"attention drafts d{d} {t} quantised": partial(_quantised, "drafts", t, d)
+        for t, d in product(MATRIX_TYPES, (64, 128, 256))
+    },
     **{
         f"attention prefill d{d} {t}": partial(_dense, "prefill", t, d, dv)
         for t in MATRIX_TYPES
