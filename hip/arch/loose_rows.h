@@ -28,8 +28,9 @@ class LooseRows {
     Row rows[Waves * kTileSize];
   };
 
-  // For `bytes` of each row, from `first_byte` on. This lane is to read the rows from `read_row` on.
-  HRX_DEVICE LooseRows(int first_byte, int bytes, int read_row) {
+  // For `bytes` of each row, from `first_byte` on. This lane is to read the rows from `read_row` on. With
+  // `late_tails`, read_tails() must follow the copies.
+  HRX_DEVICE LooseRows(int first_byte, int bytes, int read_row, bool late_tails) {
     const int lane = lane_index(), chunk = lane % kRowLanes, tail_chunk = bytes / kChunkBytes + lane % 2;
     const auto row_byte = [](int row) -> int { return (wave_index() * kTileSize + row) * sizeof(Row); };
     row_ = kept(lane / kRowLanes);
@@ -40,6 +41,7 @@ class LooseRows {
     tail_to_byte_ = kept(row_byte(tail_row_) + tail_chunk * kChunkBytes);
     tail_bytes_ = kept(bytes ? bytes - tail_chunk * kChunkBytes : -kChunkBytes);
     place_byte_ = kept(row_byte(tail_row_) + sizeof(Row::chunks) + lane % 2 * sizeof(RowPlace));
+    most_tail_bytes_ = invariant(late_tails ? 0 : kChunkBytes);
     read_byte_ = kept(row_byte(read_row));
   }
 
@@ -68,8 +70,20 @@ class LooseRows {
     }
     const char* address = tail.address(tail_from_byte_);
     const int left_bytes = reinterpret_cast<u64>(address) % kChunkBytes + tail_bytes_;
-    copy(true, tile + tail_to_byte_, address, tail.live ? clamp(left_bytes, 0, kChunkBytes) : 0);
+    copy(true, tile + tail_to_byte_, address, tail.live ? clamp(left_bytes, 0, most_tail_bytes_) : 0);
     at_byte<RowPlace>(shared, place_byte_) = RowPlace::of({address, tail.live}, nullptr);
+  }
+
+  // compute-sanitizer takes a short copy for a whole one, and so for a read past an array that ends within
+  // it.
+  HRX_DEVICE void read_tails(Shared& shared) const {
+    const RowPlace tail = at_byte<RowPlace>(shared, place_byte_);
+    const int before_bytes = (tail.bits - 1) % kChunkBytes;
+    const u16* from = reinterpret_cast<const u16*>(tail.bits - 1 - before_bytes);
+    HRX_UNROLL
+    for (int i = 0; i < kChunkSize; ++i)
+      if (tail.live() && 2 * i < before_bytes + tail_bytes_)
+        (&at_byte<u16>(shared, tail_to_byte_))[i] = __ldg(from + i);
   }
 
   // These take a row past `read_row`. Its place is that of its tail, which with no `bytes` is `first_byte`.
@@ -105,7 +119,7 @@ class LooseRows {
   }
 
   int row_, from_byte_, to_byte_;
-  int tail_row_, tail_from_byte_, tail_to_byte_, tail_bytes_, place_byte_;
+  int tail_row_, tail_from_byte_, tail_to_byte_, tail_bytes_, most_tail_bytes_, place_byte_;
   int read_byte_;
 };
 #endif

@@ -19,6 +19,13 @@ struct CacheSide {
   HRX_DEVICE int channels() const { return of_values ? p.out.extent[kChannel] : p.q.extent[kChannel]; }
   // Of both ends of every row.
   HRX_DEVICE u32 alignment() const { return row_alignment(rows()) | rows().extent[kChannel]; }
+  HRX_DEVICE bool ends_within_a_chunk() const {
+    u32 end = reinterpret_cast<u64>(rows().data) + rows().extent[kChannel] * rows().stride_bytes[kChannel];
+    HRX_UNROLL
+    for (int axis = 0; axis < kChannel; ++axis)
+      end += (rows().extent[axis] - 1) * greater<i64>(rows().stride_bytes[axis], 0);
+    return end % kChunkBytes;
+  }
   // Past the end of the rows, the last block is read again.
   HRX_DEVICE u32 channel_to_read(u32 channel) const {
     return lesser<u32>(channel / kBlockChannels, greater(channels() - 1, 0) / kBlockChannels) *

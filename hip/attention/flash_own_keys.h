@@ -5,6 +5,7 @@
 // and the queries and the results are put in the order that follows.
 #pragma once
 
+#include "arch/roles.h"
 #include "arch/wave_operands.h"
 #include "attention/own_rows.h"
 
@@ -63,6 +64,8 @@ class OwnTile {
   HRX_DEVICE void finish(Shared& shared) {
     if constexpr (kCopiesWaitInRegisters) widen(shared);
   }
+
+  HRX_DEVICE void read_tails(Shared& shared) const { rows_.read_tails(shared); }
 
   // Serves a product as a tile in LDS would, if that takes the operands in order.
   struct View {
@@ -165,7 +168,11 @@ class OwnCopy {
     typename Values::Shared v;
   };
 
-  HRX_DEVICE explicit OwnCopy(const AttentionParams& p) : k_(p), v_(p) {}
+  HRX_DEVICE explicit OwnCopy(const AttentionParams& p)
+      : k_(p),
+        v_(p),
+        late_tails_(!kCopiesWaitInRegisters && invariant(CacheSide{p, false}.ends_within_a_chunk() ||
+                                                         CacheSide{p, true}.ends_within_a_chunk())) {}
 
   // Once for each buffer.
   HRX_DEVICE void prepare(Tiles& tiles) const { k_.prepare(tiles.k); }
@@ -180,12 +187,23 @@ class OwnCopy {
     v_.finish(tiles.v);
   }
 
+  // After finish(). The `first` turn publishes the queries too.
+  HRX_DEVICE void publish(Tiles& tiles, bool first, bool filled) const {
+    if (!HRX_RARELY(first | late_tails_)) return publish_copies_in_wave();
+    publish_copies();
+    if constexpr (!kCopiesWaitInRegisters) {
+      if (late_tails_ && filled) k_.read_tails(tiles.k), v_.read_tails(tiles.v);
+      wave_barrier();
+    }
+  }
+
   HRX_DEVICE typename Keys::View keys(Tiles& tiles) { return {k_, tiles.k}; }
   HRX_DEVICE typename Values::View values(Tiles& tiles) { return {v_, tiles.v}; }
 
  private:
   Keys k_;
   Values v_;
+  const bool late_tails_;
 };
 
 }  // namespace hrx::attention

@@ -89,11 +89,11 @@ class KeyStream {
       if (Shape::kStages == 1) Shape::kOwnsKeys ? wave_barrier() : barrier();
       if (!kStartsEarly) start(next, whole_kind, filling);
       if (next.live) copy_.finish(p_, filling);
-      // The first turn publishes the queries too.
-      if (!Shape::kQuantized || !current.live) {
-        publish_copies();
+      if constexpr (Shape::kOwnsKeys) {
+        copy_.publish(filling, !current.live, next.live);
       } else {
-        Shape::kOwnsKeys ? publish_copies_in_wave() : barrier();
+        // Of a quantised kernel's copies, only that of the queries may still be under way.
+        (Shape::kQuantized && current.live) ? barrier() : publish_copies();
       }
       current = next;
       buffer = next_buffer;

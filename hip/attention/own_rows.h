@@ -89,7 +89,7 @@ class StagedRows {
       : way_(side, true),
         rows_(bytes_before(side, 0),
               way_.plain() ? 0 : bytes_before(side, Dealing::kWaveChannels) - bytes_before(side, 0),
-              Dealing::key(lane_index(), 0)) {
+              Dealing::key(lane_index(), 0), side.ends_within_a_chunk()) {
     const RunPlace first = place_run(side.format(), Dealing::channel() / kChunkSize);
     first_byte_ = kept(first.first_byte), scale_byte_ = kept(first.scale_byte);
   }
@@ -98,6 +98,8 @@ class StagedRows {
   HRX_DEVICE void start(const CacheSide&, Shared& shared, const Source& source) const {
     rows_.start(shared, source);
   }
+
+  HRX_DEVICE void read_tails(Shared& shared) const { rows_.read_tails(shared); }
 
   // Past a short head, a NaN in K would spoil the scores. V's columns there are dropped.
   HRX_DEVICE void prepare(const CacheSide& side, Shared& shared) const {

@@ -159,6 +159,20 @@ def test_views_of_a_quantized_cache(backend, rng, storage, padding, densified):
     assert_same_bits(backend.attention(q, view, view), backend.attention(q, k, k))
 
 
+@each_format
+@pytest.mark.parametrize(("d", "q_len"), [(32, 1), (128, 1), (128, 5), (160, 1), (480, 1)])
+def test_an_array_may_end_at_any_even_address(backend, rng, monkeypatch, storage, d, q_len):
+    """On NVIDIA, rows' last bytes come another way unless that address is a multiple of 16."""
+    monkeypatch.setenv("HRX_DISABLE", "*hopper*")
+    q, k = normal(rng, (1, q_len, 4, d)), random_cache(rng, (1, 144, 1, d), storage)[0]
+    expected = backend.attention(q, k, k)
+    for before in range(2, 16, 2):
+        moved = poison((before + k.size,), k.dtype)[before:].reshape(k.shape)
+        moved[...] = k
+        assert_same_bits(backend.attention(q, moved, k), expected)
+        assert_same_bits(backend.attention(q, k, moved), expected)
+
+
 def q8_1_blocks(values):
     blocks = values.astype(FLOAT32).reshape(*values.shape[:-1], -1, 32)
     scale = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
