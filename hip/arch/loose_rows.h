@@ -1,5 +1,4 @@
-// Where copies go straight to LDS: each wave's 16 rows of packed bytes there, from addresses of any
-// alignment.
+// Where copies go straight to LDS: each wave's 16 rows of packed bytes there, from any even addresses.
 #pragma once
 
 #include "arch/arch.h"
@@ -16,6 +15,7 @@ template <int MostBytes, int Waves>
 class LooseRows {
   static constexpr int kRowLanes = MostBytes / kChunkBytes, kRowStep = kWaveSize / kRowLanes;
   static constexpr int kPasses = kTileSize / kRowStep, kChunks = kRowLanes + 2;
+  static constexpr int kLateBytes = 2 * kChunkBytes;  // taken off a late tail, so that none of it is copied
 
   // An odd number of chunks spreads the rows over the banks.
   struct Row {
@@ -39,9 +39,8 @@ class LooseRows {
     tail_row_ = kept(lane / 2);
     tail_from_byte_ = kept(first_byte + tail_chunk * kChunkBytes);
     tail_to_byte_ = kept(row_byte(tail_row_) + tail_chunk * kChunkBytes);
-    tail_bytes_ = kept(bytes ? bytes - tail_chunk * kChunkBytes : -kChunkBytes);
+    tail_bytes_ = kept((bytes ? bytes - tail_chunk * kChunkBytes : -kChunkBytes) - late_tails * kLateBytes);
     place_byte_ = kept(row_byte(tail_row_) + sizeof(Row::chunks) + lane % 2 * sizeof(RowPlace));
-    most_tail_bytes_ = invariant(late_tails ? 0 : kChunkBytes);
     read_byte_ = kept(row_byte(read_row));
   }
 
@@ -70,19 +69,18 @@ class LooseRows {
     }
     const char* address = tail.address(tail_from_byte_);
     const int left_bytes = reinterpret_cast<u64>(address) % kChunkBytes + tail_bytes_;
-    copy(true, tile + tail_to_byte_, address, tail.live ? clamp(left_bytes, 0, most_tail_bytes_) : 0);
+    copy(true, tile + tail_to_byte_, address, tail.live ? clamp(left_bytes, 0, kChunkBytes) : 0);
     at_byte<RowPlace>(shared, place_byte_) = RowPlace::of({address, tail.live}, nullptr);
   }
 
-  // compute-sanitizer takes a short copy for a whole one, and so for a read past an array that ends within
-  // it.
+  // For an array that ends within a chunk: compute-sanitizer would take a short copy for a read past it.
   HRX_DEVICE void read_tails(Shared& shared) const {
     const RowPlace tail = at_byte<RowPlace>(shared, place_byte_);
     const int before_bytes = (tail.bits - 1) % kChunkBytes;
     const u16* from = reinterpret_cast<const u16*>(tail.bits - 1 - before_bytes);
     HRX_UNROLL
     for (int i = 0; i < kChunkSize; ++i)
-      if (tail.live() && 2 * i < before_bytes + tail_bytes_)
+      if (tail.live() && 2 * i < before_bytes + tail_bytes_ + kLateBytes)
         (&at_byte<u16>(shared, tail_to_byte_))[i] = __ldg(from + i);
   }
 
@@ -105,7 +103,7 @@ class LooseRows {
     return *reinterpret_cast<T*>(reinterpret_cast<char*>(&shared) + byte);
   }
   HRX_DEVICE u32 in_first_row(Shared& shared, int row, u32 byte) const {
-    return (read_byte_ | (static_cast<u32>(place(shared, row).bits) & 14)) + byte;
+    return (read_byte_ | (static_cast<u32>(place(shared, row).bits) & (kChunkBytes - 2))) + byte;
   }
 
   // Through L1, which joins the requests for a sector. What L2 fetches around them is another head's, whose
@@ -119,7 +117,7 @@ class LooseRows {
   }
 
   int row_, from_byte_, to_byte_;
-  int tail_row_, tail_from_byte_, tail_to_byte_, tail_bytes_, most_tail_bytes_, place_byte_;
+  int tail_row_, tail_from_byte_, tail_to_byte_, tail_bytes_, place_byte_;
   int read_byte_;
 };
 #endif

@@ -169,10 +169,7 @@ class OwnCopy {
   };
 
   HRX_DEVICE explicit OwnCopy(const AttentionParams& p)
-      : k_(p),
-        v_(p),
-        late_tails_(!kCopiesWaitInRegisters && invariant(CacheSide{p, false}.ends_within_a_chunk() ||
-                                                         CacheSide{p, true}.ends_within_a_chunk())) {}
+      : k_(p), v_(p), late_tails_(!kCopiesWaitInRegisters && invariant(tails_are_late(p))) {}
 
   // Once for each buffer.
   HRX_DEVICE void prepare(Tiles& tiles) const { k_.prepare(tiles.k); }

@@ -91,9 +91,10 @@ class KeyStream {
       if (next.live) copy_.finish(p_, filling);
       if constexpr (Shape::kOwnsKeys) {
         copy_.publish(filling, !current.live, next.live);
+      } else if (!Shape::kQuantized || !current.live) {
+        publish_copies();
       } else {
-        // Of a quantised kernel's copies, only that of the queries may still be under way.
-        (Shape::kQuantized && current.live) ? barrier() : publish_copies();
+        barrier();  // of a quantised kernel's copies, only that of the queries may be under way
       }
       current = next;
       buffer = next_buffer;

@@ -77,6 +77,11 @@ class HeldRows {
   CachePiece<kPieceChannels> pieces_[Dealing::kRows][kPieces] = {};
 };
 
+// Whether StagedRows::read_tails must follow the copies.
+HRX_DEVICE bool tails_are_late(const AttentionParams& p) {
+  return CacheSide{p, false}.ends_within_a_chunk() || CacheSide{p, true}.ends_within_a_chunk();
+}
+
 template <class Dealing>
 class StagedRows {
   using Rows = LooseRows<Dealing::kWaveChannels / kBlockChannels * kQ8BlockBytes, Dealing::kWaves>;
@@ -89,7 +94,7 @@ class StagedRows {
       : way_(side, true),
         rows_(bytes_before(side, 0),
               way_.plain() ? 0 : bytes_before(side, Dealing::kWaveChannels) - bytes_before(side, 0),
-              Dealing::key(lane_index(), 0), side.ends_within_a_chunk()) {
+              Dealing::key(lane_index(), 0), tails_are_late(side.p)) {
     const RunPlace first = place_run(side.format(), Dealing::channel() / kChunkSize);
     first_byte_ = kept(first.first_byte), scale_byte_ = kept(first.scale_byte);
   }
