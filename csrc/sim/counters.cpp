@@ -28,12 +28,12 @@ struct Instruction {
   Access access;
   std::vector<Request> requests;
 };
-struct Site {
+struct Visits {
   int turns[kLanes] = {};
   std::vector<Instruction> instructions;
 };
 
-thread_local std::map<std::tuple<int, int, Access>, Site> sites;
+thread_local std::map<std::tuple<const void*, int, int, Access>, Visits> sites;
 std::mutex totals_mutex;
 Counts totals;
 std::uintptr_t watched_begin;
@@ -71,9 +71,9 @@ std::size_t watched_bytes_fetched(const Instruction& instruction) {
 
 }  // namespace
 
-void record(const void* address, int bytes, Access access, int site) {
+void record(const void* address, int bytes, Access access, Site site) {
   const int lane = position.thread % kLanes;
-  auto& [turns, instructions] = sites[{site, bytes, access}];
+  auto& [turns, instructions] = sites[{site.function_name(), site.line(), bytes, access}];
   const int turn = turns[lane]++;
   if (turn == std::ssize(instructions)) instructions.push_back({bytes, access, {}});
   instructions[turn].requests.push_back({lane, reinterpret_cast<std::uintptr_t>(address)});

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <source_location>
 
 #include "sim/wave.h"
 
@@ -21,8 +22,11 @@ enum class Access : std::uint8_t { write, read, gfx11_read };
 
 extern bool counting;
 
+// A line in one instance of a template, so that a lane which skips a row of K keeps its turns for V.
+using Site = std::source_location;
+
 // Lanes that come to one `site` equally often are taken to share an instruction.
-void record(const void* address, int bytes, Access access, int site);
+void record(const void* address, int bytes, Access access, Site site);
 // Turns what the lanes of this thread's wave have recorded into counts.
 void tally_wave(const void* lds, std::size_t lds_bytes);
 

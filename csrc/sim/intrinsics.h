@@ -65,19 +65,19 @@ constexpr sim::Access kRead = sim::Access::gfx11_read;
 #endif
 
 template <class T>
-T load_whole(const T& from, int site = __builtin_LINE()) {
+T load_whole(const T& from, sim::Site site = sim::Site::current()) {
   static_assert(sizeof(T) <= 16);
   if (sim::counting) sim::record(&from, sizeof(T), kRead, site);
   return from;
 }
 template <class T>
-void store_whole(T& to, const T& value, int site = __builtin_LINE()) {
+void store_whole(T& to, const T& value, sim::Site site = sim::Site::current()) {
   static_assert(sizeof(T) <= 16);
   if (sim::counting) sim::record(&to, sizeof(T), sim::Access::write, site);
   to = value;
 }
 template <int Words>
-void load_unaligned(u32* words, const char* address, int site = __builtin_LINE()) {
+void load_unaligned(u32* words, const char* address, sim::Site site = sim::Site::current()) {
   if (sim::counting) sim::record(address, 4 * Words, kRead, site);
   __builtin_memcpy(words, address, 4 * Words);
 }

@@ -35,8 +35,7 @@ def test_wide_heads_have_no_bank_conflicts(rng, mla):
 )
 @pytest.mark.parametrize("in_pages", [False, True], ids=["dense", "paged"])
 def test_decode_reads_each_byte_once_for_all_heads_and_splits(rng, in_pages, d, storage):
-    # Lanes share the load of a scale, which the counters see only while all of a wave's 16 keys are live.
-    q, length = normal(rng, (1, 2, 16, d)), 144 if storage in ("q8_0", "q4_0") else 150
+    q, length = normal(rng, (1, 2, 16, d)), 150
     caches = [random_cache(rng, (1, 200, 2, d), storage)[0] for _ in "kv"]
     visible_bytes = 2 * caches[0][:, :length].nbytes
     if storage in ("q8_0", "q4_0"):  # a block's scale is loaded with the two bytes after it
