@@ -10,9 +10,9 @@
 //   DualTile        LDS that is both (MLA)
 //   TileCopy        global memory to any tile, in flight between start() and finish()
 //   load_whole      one access of up to 16 bytes; also store_whole, and load_loose with less alignment
-//   invariant       a number that a wave shares, kept through a loop; also invariant_lds, and kept for a
-//   lane's LooseBlock      a ggml block, or part of one, on its way to registers, from an address that is
-//   aligned to two bytes
+//   invariant       a number that a wave shares, kept through a loop; also invariant_lds, for an address
+//   kept            the same, for a number that differs between lanes
+//   LooseBlock      all or part of a ggml block on its way to registers, from an even address
 #pragma once
 
 #if defined(__CUDACC__)

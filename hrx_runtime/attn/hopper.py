@@ -11,7 +11,8 @@ from ..dispatch.targets import Instance, instances
 from .arguments import Fields, is_plain_out
 from .division import Share, SplitRule
 from .kernels import MATRIX_TYPES, flash_kernel
-from .launches import Part, Parts, decode_parts, one_part
+from .launches import Part, Parts, one_part
+from .launches import decode_parts as shared_decode_parts
 from .request import AttentionRequest
 
 FILLING_GROUPS = 256
@@ -30,6 +31,7 @@ SHORT_ELEMENTS = 1 << 16
 SOLO_KEYS = 8192
 """With more, one workgroup could hold up the whole batch."""
 THIN_PREFILL_KEYS = 1024
+"""With more, a few queries are better off with the shared prefill, which can split keys."""
 THIN_Q8_KEYS = 2 * SOLO_KEYS
 """With more, the shared decode's finer splits repay its second launch."""
 WIDE_SPLIT_KEYS = 256
@@ -155,12 +157,12 @@ def prefill_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share
     return _leave_thin(request, plan, own, "attention_prefill", one_part, thin)
 
 
-def parts_of_decode(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
+def decode_parts(request: AttentionRequest, plan: Plan, kernel: Instance, share: Share) -> list[Part]:
     (own,) = parts(request, plan, kernel, share)
     if not kernel.constants["quantized"]:
         return [own]
     thin = share._replace(thin_q_len=share.max_q_len, thin_keys=THIN_Q8_KEYS)
-    return _leave_thin(request, plan, own, "attention_decode", decode_parts, thin)
+    return _leave_thin(request, plan, own, "attention_decode", shared_decode_parts, thin)
 
 
 def _leave_thin(

@@ -128,15 +128,15 @@ def match_general(request: AttentionRequest, plan: Plan) -> str | None:
     return None
 
 
-def _shared(prefix: str) -> Route:
-    return Route(partial(flash_kernel, prefix))
+def _shared(prefix: str, parts: Parts = one_part) -> Route:
+    return Route(partial(flash_kernel, prefix), parts)
 
 
 ROUTES: dict[str, tuple[Callable[[Route, AttentionRequest, Plan], str | None], Route]] = {
     "attention_hopper_prefill": (match_prefill, Route(hopper.prefill_kernel, hopper.prefill_parts, HOPPER)),
     "attention_prefill": (match_prefill, _shared("attention_prefill")),
-    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.parts_of_decode, HOPPER)),
-    "attention_decode": (match_decode, _shared("attention_decode")._replace(parts=decode_parts)),
+    "attention_hopper_decode": (match_decode, Route(hopper.decode_kernel, hopper.decode_parts, HOPPER)),
+    "attention_decode": (match_decode, _shared("attention_decode", decode_parts)),
     "attention_hopper_listed_mla": (
         match_mla,
         Route(hopper.listed_mla_kernel, hopper.parts_in_clusters, HOPPER),
